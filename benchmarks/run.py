@@ -1,4 +1,4 @@
-"""Time one epoch of preftune and of TRL on the same rows: python -m benchmarks.run dpo=FILE reward=FILE"""
+"""Time one epoch of preftune and of its peer on the same rows: python -m benchmarks.run dpo=FILE …"""
 
 import argparse
 import json
@@ -21,11 +21,23 @@ class Job:
     rows_per_update: int
     max_length: int
     tuned_rows_per_pass: int = 1
+    usual_rows_per_pass: int | None = None
+    """By default the whole update."""
+    lora_targets: tuple[str, ...] = ()
 
 
 JOBS = {
     "reward": Job("distilbert/distilbert-base-uncased", rows_per_update=16, max_length=512),
     "dpo": Job("distilbert/distilgpt2", rows_per_update=8, max_length=1024),
+    "kto": Job("distilbert/distilgpt2", rows_per_update=8, max_length=1024, tuned_rows_per_pass=2),
+    "orpo": Job(
+        "google/flan-t5-small",
+        rows_per_update=4,
+        max_length=512,
+        tuned_rows_per_pass=4,
+        lora_targets=("q", "v"),
+    ),
+    "judge": Job("google/flan-t5-small", rows_per_update=8, max_length=640, usual_rows_per_pass=4),
 }
 
 
@@ -50,16 +62,20 @@ def peer_python(folder: Path) -> Path:
 
 def command(side: str, name: str, data: str, folder: str, peer: Path) -> list[str]:
     job = JOBS[name]
-    per_pass = job.tuned_rows_per_pass if side == "tuned" else job.rows_per_update
-    settings = {
+    per_pass = job.tuned_rows_per_pass if side == "tuned" else job.usual_rows_per_pass or job.rows_per_update
+    settings: dict[str, object] = {
         "per_device_train_batch_size": per_pass,
         "gradient_accumulation_steps": job.rows_per_update // per_pass,
         "max_length": job.max_length,
         "learning_rate": 1e-5,
     }
+    if job.lora_targets:
+        settings |= {"lora_r": 16, "lora_alpha": 32, "lora_target_modules": job.lora_targets}
     if side != "preftune":
-        return [str(peer), str(HERE / "peer.py"), name, job.model, data, folder, json.dumps(settings)]
+        return [str(peer), str(HERE / "peer.py"), name, side, job.model, data, folder, json.dumps(settings)]
     ours = {"model": job.model, "data": data, "output_dir": folder, "eval_fraction": 0, "use_cpu": True}
+    if job.lora_targets:
+        ours |= {"use_peft": True, "lora_target_modules": ",".join(job.lora_targets)}
     return [sys.executable, "-m", "preftune", name, *(f"--{k}={v}" for k, v in (settings | ours).items())]
 
 
@@ -107,7 +123,7 @@ def main() -> None:
 
     peer = peer_python(arguments.peer_env)
     lines = [
-        "| job | rows | preftune | tuned TRL | usual TRL | against tuned | against usual |",
+        "| job | rows | preftune | tuned peer | usual peer | against tuned | against usual |",
         "| --- " * 7 + "|",
     ]
     for name, data in jobs:

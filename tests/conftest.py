@@ -21,8 +21,9 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(autouse=True)
-def _own_folder_on_the_cpu(request, tmp_path, monkeypatch):
+def _own_folder_on_the_cpu(request, tmp_path, tmp_path_factory, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PREFTUNE_CACHE", str(tmp_path_factory.mktemp("cache")))
     if not request.node.get_closest_marker("gpu"):
         monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
         monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)

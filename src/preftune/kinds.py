@@ -4,8 +4,11 @@ from typing import Literal
 
 Family = Literal["decoder", "encoder", "encoder-decoder"]
 
-Role = Literal["policy", "reward"]
-"""A policy gives each token of an answer a log-probability; a reward model gives the text one score."""
+Role = Literal["policy", "reward", "judge"]
+"""A policy gives each token of an answer a log-probability, and a reward model gives the text one score.
+A judge reads both answers, and divides its probability between two labels."""
 
-Ranking = Literal["reward", "likelihood", "mean_likelihood", "implicit_reward", "mean_implicit_reward"]
+Ranking = Literal[
+    "reward", "verdict", "likelihood", "mean_likelihood", "implicit_reward", "mean_implicit_reward"
+]
 """The number by which a model prefers one answer to another. A `mean_` is per token."""

@@ -30,7 +30,8 @@ def test_help_imports_nothing_heavy():
         ("dpo", ".", "a.jsonl", "holds no model"),
         ("dpo", "bert", "a.jsonl", "is an encoder"),
         ("sft", "reward", "a.jsonl", "is a reward model"),
-        ("sft", "./t5", "a.jsonl", "is an encoder-decoder"),
+        ("reward", "./t5", "a.jsonl", "is an encoder-decoder"),
+        ("judge", "bert", "a.jsonl", "is an encoder"),
         ("sft", "./vit", "a.jsonl", "not a language model"),
     ],
 )

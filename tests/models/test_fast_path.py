@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 import preftune
 from preftune.data.trees import Tokens, Tree
-from preftune.models import attention, fast, head
+from preftune.models import attention, head
 from preftune.models.packing import pack
 from tests.support import oracle
 from tests.support.tiny import PAIRS
@@ -38,7 +38,7 @@ def test_m10_attention_equals_a_dense_mask(shapes, window, causal):
     query, key, value = (torch.randn(1, heads, size, 4, generator=generator) for heads in (4, 2, 2))
     weights = (query @ key[:, [0, 0, 1, 1]].mT / 2).masked_fill(~visible, -torch.inf).softmax(-1)
 
-    layout = attention.Layout(packed.segments, packed.read_at, causal=causal, device=torch.device("cpu"))
+    layout = attention.Layout(packed.segments, "causal" if causal else "mutual", torch.device("cpu"))
     actual, _ = attention.tree_attention(
         None, query, key, value, None, tree_layout=layout, sliding_window=window
     )
@@ -48,26 +48,23 @@ def test_m10_attention_equals_a_dense_mask(shapes, window, causal):
 def test_a_shared_prompt_is_packed_once_and_rows_share_kernel_calls():
     packed = pack([tree(20, [3, 5])] * 50, "next_tokens")
     assert len(packed.ids) == 50 * (20 + 2 + 4)
-    assert (
-        len(attention.Layout(packed.segments, packed.read_at, causal=True, device=torch.device("cpu")).groups)
-        == 2
-    )
+    assert len(attention.Layout(packed.segments, "causal", torch.device("cpu")).groups) == 2
 
 
 def test_the_head_keeps_no_more_than_its_bound(monkeypatch):
     monkeypatch.setattr(head, "CHUNK_LOGITS", 1000)
     monkeypatch.setattr(head, "KEPT_LOGITS", 2500)
     layer = torch.nn.Linear(4, 100, bias=False)
-    result = head.token_log_probs(layer, torch.randn(95, 4), torch.zeros(95, dtype=torch.long), torch.float32)
+    result = head.Head(layer, torch.float32).log_probs(torch.randn(95, 4), torch.zeros(95, dtype=torch.long))
     assert sum(chunk.numel() for chunk in result.grad_fn.kept.values()) == 2000
 
 
 @pytest.mark.parametrize("fault", ["wrong", "raises"])
 def test_m9_the_probe_steps_aside(train, model_of, monkeypatch, capsys, fault):
     expected = oracle.metrics(train("sft", model_of("llama")))[0]["loss"]
-    right = fast.token_log_probs
+    right = head.Head.log_probs
     monkeypatch.setattr(
-        fast, "token_log_probs", lambda *args: right(*args) * 1.01 if fault == "wrong" else 1 / 0
+        head.Head, "log_probs", lambda *args: right(*args) * 1.01 if fault == "wrong" else 1 / 0
     )
     run = train("sft", model_of("llama"))
     assert not run.summary["fast_path"]

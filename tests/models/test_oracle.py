@@ -3,54 +3,28 @@
 import math
 
 import pytest
-import torch
 
 import preftune
 from preftune.models import families, head
 from tests.support import oracle
-from tests.support.tiny import DECODERS, ENCODERS, PAIRS
+from tests.support.tiny import DECODERS, ENCODER_DECODERS, ENCODERS, PAIRS, kind_of
+from tests.support.updates import TWO_UPDATES, check_second_update
 
 SIDES = ("chosen", "rejected")
 WITH_MARGINS = [row | {"margin": 0.3 * index} for index, row in enumerate(PAIRS)]
-TWO_UPDATES = {"max_steps": 2, "max_grad_norm": 0, "learning_rate": 3e-3}
-
-
-def check_second_update(train, command, model, rows=PAIRS, loss=None, **options):
-    """The second, since in the first the policy is its own reference and a new adapter adds nothing."""
-    loss = loss or {}
-    with oracle.watched_updates() as updates:
-        run = train(command, model, rows, **TWO_UPDATES | loss | options)
-    model, tokenizer = run.model, run.tokenizer
-    model.set_attn_implementation("eager")
-    oracle.rewind(updates[0])
-    with torch.no_grad():
-        reference = oracle.pair_log_probs(model, tokenizer, rows) if command == "dpo" else None
-    oracle.rewind(updates[1])
-    if command == "dpo":
-        expected = oracle.dpo_loss(oracle.pair_log_probs(model, tokenizer, rows), reference, **loss)
-    elif command == "sft":
-        expected = oracle.sft_loss(model, tokenizer, rows)
-    else:
-        expected = oracle.reward_loss(model, tokenizer, rows, loss.get("center_rewards_coefficient", 0))
-
-    logged = oracle.metrics(run)[1]
-    error, norm = oracle.gradient_error(model, expected, updates[1])
-    assert logged["loss"] == pytest.approx(expected.item(), rel=1e-4)
-    assert logged["grad_norm"] == pytest.approx(norm, rel=1e-4)
-    assert error < 1e-4
-    return run, updates
 
 
 def test_every_architecture_of_the_fast_path_is_tested():
     assert set(families.ARCHITECTURES) == {*DECODERS, *ENCODERS} - {"deberta-v2"}
+    assert set(families.ENCODER_DECODERS) == set(ENCODER_DECODERS) - {"flan-t5"}
 
 
 @pytest.mark.parametrize("fast_path", [True, False])
-@pytest.mark.parametrize("family", [*DECODERS, "opt"])
+@pytest.mark.parametrize("family", [*DECODERS, *ENCODER_DECODERS, "opt", "pegasus"])
 def test_log_probabilities(model_of, family, fast_path):
     """M9, M10, M11: the rows share a pass, and are longer than the sliding windows."""
     rows = preftune.score(model=model_of(family), data=PAIRS, fast_path=fast_path)
-    expected = oracle.pair_log_probs(*oracle.load(model_of(family)), PAIRS)
+    expected = oracle.pair_log_probs(*oracle.load(model_of(family), kind_of(family)), PAIRS)
     for row, pair in zip(rows, expected, strict=True):
         assert [row[f"{side}_score"] for side in SIDES] == pytest.approx(
             [p.item() for p, _ in pair], abs=1e-4
@@ -106,7 +80,16 @@ def test_dpo_variants(train, model_of, loss):
 )
 @pytest.mark.parametrize("use_peft", [False, True])
 @pytest.mark.parametrize(
-    ("command", "family"), [("dpo", "gpt2"), ("dpo", "mistral"), ("reward", "distilbert")]
+    ("command", "family"),
+    [
+        ("dpo", "gpt2"),
+        ("dpo", "mistral"),
+        ("reward", "distilbert"),
+        ("kto", "flan-t5"),
+        ("orpo", "bart"),
+        ("judge", "t5"),
+        ("judge", "llama"),
+    ],
 )
 def test_other_ways_of_running(train, model_of, command, family, use_peft, options):
     run, _ = check_second_update(train, command, model_of(family), use_peft=use_peft, **options)
@@ -114,7 +97,7 @@ def test_other_ways_of_running(train, model_of, command, family, use_peft, optio
 
 
 @pytest.mark.parametrize("kept", [0, 3000, 10**9])
-@pytest.mark.parametrize("family", ["gpt2", "gemma2"])
+@pytest.mark.parametrize("family", ["gpt2", "gemma2", "bart"])
 def test_head_in_many_chunks(train, model_of, monkeypatch, family, kept):
     monkeypatch.setattr(head, "CHUNK_LOGITS", 1500)
     monkeypatch.setattr(head, "KEPT_LOGITS", kept)
@@ -131,7 +114,12 @@ def test_m12_lora_on_the_head_gets_its_gradient(train, model_of):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("command", "family"), [*(("dpo", f) for f in DECODERS), *(("reward", f) for f in ENCODERS)]
+    ("command", "family"),
+    [
+        *(("dpo", f) for f in DECODERS),
+        *(("reward", f) for f in ENCODERS),
+        *((command, f) for command in ("kto", "orpo", "judge") for f in ("llama", *ENCODER_DECODERS)),
+    ],
 )
 def test_on_a_gpu(train, model_of, command, family):
     exact, _ = check_second_update(train, command, model_of(family), dtype="float32")

@@ -2,16 +2,19 @@
 
 from itertools import pairwise
 
+from preftune.data.columns import Columns
 from preftune.data.examples import Demonstration, Labelled, Pair
-from preftune.data.feeding import Feeder, Feeding
+from preftune.data.feeders.joined import JoinedFeeder
+from preftune.data.feeding import Feeding
 from preftune.data.formats import number_rows
 from preftune.data.layouts import read_examples
 from preftune.data.ledger import Ledger
+from preftune.data.vocabulary import Vocabulary
 
 
 def examples_of(rows, ledger=None):
     return read_examples(
-        list(number_rows(rows, "data")), ledger or Ledger("data"), (Pair, Labelled, Demonstration)
+        list(number_rows(rows, "data")), ledger or Ledger("data"), (Pair, Labelled, Demonstration), Columns()
     )
 
 
@@ -20,7 +23,9 @@ def feed(
 ):
     ledger = Ledger("data")
     end_ids = end_ids or ([tokenizer.eos_token_id] if family == "decoder" else [])
-    feeder = Feeder(tokenizer, Feeding(max_length, **feeding), family, role, end_ids, len(tokenizer))
+    feeder = JoinedFeeder(
+        Vocabulary(tokenizer, end_ids, len(tokenizer)), Feeding(max_length, **feeding), family, role
+    )
     return feeder.encode(examples_of(rows, ledger), ledger, drop_overlong=drop, training=True), ledger
 
 

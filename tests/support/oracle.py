@@ -9,13 +9,15 @@ import torch
 import transformers
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+QUESTION = "POST: {prompt}\n\nRESPONSE A: {a}\n\nRESPONSE B: {b}\n\nWhich response is better? RESPONSE"
+
 
 def load(folder, kind="CausalLM"):
     """As a user would, with nothing of preftune's."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     options = {"dtype": torch.float32, "attn_implementation": "eager"}
     if Path(folder, "adapter_config.json").exists():
-        if kind != "CausalLM":
+        if kind == "SequenceClassification":
             options["num_labels"] = 1
         model = getattr(peft, f"AutoPeftModelFor{kind}").from_pretrained(folder, **options)
         model.config.pad_token_id = tokenizer.pad_token_id
@@ -30,6 +32,10 @@ def log_prob_of_ids(model, ids, start):
 
 def log_prob(model, tokenizer, prompt, answer):
     """The answer's summed log-probability and its number of tokens, the end token among them."""
+    if model.config.is_encoder_decoder:
+        inputs = tokenizer(prompt, text_target=answer, return_tensors="pt").to(model.device)
+        length = inputs["labels"].numel()
+        return -model(input_ids=inputs["input_ids"], labels=inputs["labels"]).loss * length, length
     start = len(tokenizer(prompt)["input_ids"])
     ids = [*tokenizer(prompt + answer)["input_ids"], tokenizer.eos_token_id]
     return log_prob_of_ids(model, ids, start), len(ids) - start
@@ -87,6 +93,54 @@ def dpo_loss(
             total += -(1 - label_smoothing) * log_sigmoid(h) - label_smoothing * log_sigmoid(-h)
         total += sft_weight * -good / n_good
     return total / len(policy)
+
+
+def orpo_loss(policy, beta=0.1):
+    total = 0
+    for (good, n_good), (bad, n_bad) in policy:
+        p, q = torch.exp(good.double() / n_good), torch.exp(bad.double() / n_bad)
+        total += -torch.log(p) - beta * log_sigmoid(torch.log(p / (1 - p)) - torch.log(q / (1 - q)))
+    return total / len(policy)
+
+
+def kto_log_probs(model, tokenizer, rows):
+    """For two prompts, so that there is no doubt whose answers are the mismatched ones."""
+    prompts = {row["prompt"] for row in rows}
+    own = [log_prob(model, tokenizer, row["prompt"], row["completion"])[0] for row in rows]
+    swapped = [log_prob(model, tokenizer, *(prompts - {row["prompt"]}), row["completion"])[0] for row in rows]
+    return torch.stack(own).double(), torch.stack(swapped).double()
+
+
+def kto_loss(policy, reference, rows, beta=0.1, desirable_weight=1, undesirable_weight=1):
+    """From two results of `kto_log_probs`."""
+    z = max(0, (policy[1] - reference[1]).mean().item())
+    total = 0
+    for row, ratio in zip(rows, policy[0] - reference[0], strict=True):
+        if row["label"]:
+            total += desirable_weight * (1 - torch.sigmoid(beta * (ratio - z)))
+        else:
+            total += undesirable_weight * (1 - torch.sigmoid(beta * (z - ratio)))
+    return total / len(rows)
+
+
+def verdict(model, tokenizer, prompt, a, b, template=QUESTION, labels=("A", "B")):
+    """The log-probabilities of the two labels, given that the reply is one of them."""
+    question = template.format(prompt=prompt, a=a, b=b)
+    if model.config.is_encoder_decoder:
+        targets = [tokenizer(text_target=label)["input_ids"][:-1] for label in labels]
+        ids = tokenizer(question, return_tensors="pt")["input_ids"].to(model.device)
+        logits = model(input_ids=ids, labels=ids.new_tensor(targets[:1])).logits[0, -1]
+    else:
+        targets = [tokenizer(f"{question} {label}")["input_ids"] for label in labels]
+        logits = model(input_ids=torch.tensor([targets[0][:-1]], device=model.device)).logits[0, -1]
+    return logits[[target[-1] for target in targets]].log_softmax(0)
+
+
+def both_verdicts(model, tokenizer, row, **question):
+    """The log-probability of the chosen answer's label, with that answer first and with it second."""
+    first = verdict(model, tokenizer, row["prompt"], row["chosen"], row["rejected"], **question)
+    second = verdict(model, tokenizer, row["prompt"], row["rejected"], row["chosen"], **question)
+    return torch.stack([first[0], second[1]])
 
 
 @contextmanager

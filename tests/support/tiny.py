@@ -19,6 +19,11 @@ PAIRS = [
     {"prompt": "Is it far?", "chosen": " Not very far.", "rejected": " Go away now."},
 ]
 
+LABELLED = [
+    {"prompt": row["prompt"], "completion": row[side], "label": side == "chosen"}
+    for row, side in zip(PAIRS, ["chosen", "rejected", "chosen", "chosen", "rejected"], strict=True)
+]
+
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
@@ -46,7 +51,25 @@ ENCODERS = {
     "deberta-v2": _BERT
     | {"relative_attention": True, "pos_att_type": ["c2p", "p2c"], "pooler_hidden_size": 32},
 }
-UNCOVERED = {"opt": {"hidden_size": 32, "ffn_dim": 48, "num_attention_heads": 4, "word_embed_proj_dim": 32}}
+_T5 = {"d_model": 32, "d_ff": 48, "d_kv": 4, "num_heads": 4, "num_layers": 2, "num_decoder_layers": 3}
+_T5 |= {"relative_attention_num_buckets": 8, "relative_attention_max_distance": 12}
+_BART = {"d_model": 32, "init_std": 0.15, "max_position_embeddings": 160, "attention_dropout": 0.1} | {
+    f"{stack}_{name}": size
+    for stack in ("encoder", "decoder")
+    for name, size in (("layers", 2), ("attention_heads", 4), ("ffn_dim", 48))
+}
+ENCODER_DECODERS = {
+    "t5": _T5,
+    "flan-t5": _T5 | {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False},
+    "mt5": _T5,
+    "bart": _BART,
+    "m2m_100": _BART,
+}
+LANGUAGES = ["eng_Latn", "deu_Latn", "fra_Latn"]
+UNCOVERED = {
+    "pegasus": _BART,
+    "opt": {"hidden_size": 32, "ffn_dim": 48, "num_attention_heads": 4, "word_embed_proj_dim": 32},
+}
 
 
 def byte_tokenizer(*, start=False, pad=True, template=None, extra=()):
@@ -92,8 +115,66 @@ def letter_tokenizer():
     )
 
 
+_WORDS = [*(text for row in PAIRS for text in row.values()), *["A B yes no RESPONSE A: RESPONSE B:"] * 9]
+
+
+def _pieces():
+    """A vocabulary like SentencePiece's, and its merges."""
+    backend = Tokenizer(models.BPE(unk_token="<unk>"))
+    backend.pre_tokenizer = pre_tokenizers.Metaspace()
+    backend.decoder = decoders.Metaspace()
+    trainer = trainers.BpeTrainer(
+        vocab_size=200,
+        special_tokens=["<s>", "<pad>", "</s>", "<unk>"],
+        initial_alphabet=list(string.ascii_letters + string.digits + string.punctuation + "\n"),
+        show_progress=False,
+    )
+    backend.train_from_iterator(_WORDS, trainer)
+    return backend
+
+
+def piece_tokenizer(*, start=False):
+    """Like T5's, or with `start` like BART's."""
+    backend = _pieces()
+    backend.post_processor = processors.TemplateProcessing(
+        single="<s> $A </s>" if start else "$A </s>", special_tokens=[("<s>", 0), ("</s>", 2)]
+    )
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, eos_token="</s>", pad_token="<pad>", unk_token="<unk>"
+    )
+
+
+def nllb_tokenizer(**options):
+    model = json.loads(_pieces().to_str())["model"]
+    merges = [tuple(merge) for merge in model["merges"]]
+    return transformers.NllbTokenizer(model["vocab"], merges, extra_special_tokens=LANGUAGES, **options)
+
+
+def _save_encoder_decoder(folder, family, tokenizer, settings):
+    if family == "m2m_100":
+        tokenizer = tokenizer or nllb_tokenizer(src_lang="eng_Latn", tgt_lang="deu_Latn")
+    tokenizer = tokenizer or piece_tokenizer(start=family == "bart")
+    ids = {"pad_token_id": tokenizer.pad_token_id, "eos_token_id": tokenizer.eos_token_id}
+    ids["decoder_start_token_id"] = ids["pad_token_id" if "t5" in family else "eos_token_id"]
+    config = transformers.AutoConfig.for_model(
+        family.removeprefix("flan-"),
+        **(ENCODER_DECODERS | UNCOVERED)[family] | ids | {"vocab_size": len(tokenizer)} | settings,
+    )
+    torch.manual_seed(0)
+    model = transformers.AutoModelForSeq2SeqLM.from_config(config)
+    if family in ("flan-t5", "mt5"):  # as in the real ones, the head has weights of its own
+        model.lm_head.weight = torch.nn.Parameter(0.15 * torch.randn_like(model.lm_head.weight))
+    if family == "bart":
+        model.final_logits_bias.normal_()
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return str(folder)
+
+
 def save_model(folder, family, tokenizer=None, *, outputs=None, dtype=torch.float32, **settings):
     """A language model, or a classifier with that many `outputs`. Its weights are large enough to matter."""
+    if family in (*ENCODER_DECODERS, "pegasus"):
+        return _save_encoder_decoder(folder, family, tokenizer, settings)
     encoder = family in ENCODERS
     tokenizer = tokenizer or (letter_tokenizer() if encoder else byte_tokenizer(start=family != "gpt2"))
     ids = {name: getattr(tokenizer, name) for name in ("bos_token_id", "eos_token_id", "pad_token_id")}
@@ -109,6 +190,10 @@ def save_model(folder, family, tokenizer=None, *, outputs=None, dtype=torch.floa
     loader.from_config(config).to(dtype).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return str(folder)
+
+
+def kind_of(family):
+    return "Seq2SeqLM" if family in (*ENCODER_DECODERS, "pegasus") else "CausalLM"
 
 
 def write_rows(path, rows):

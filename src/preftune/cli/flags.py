@@ -68,7 +68,7 @@ def _describe(option: Option) -> str:
     return textwrap.fill(
         text,
         width=max(80, min(120, shutil.get_terminal_size().columns)),
-        initial_indent=f"  --{option.name}".ljust(_HELP_COLUMN),
+        initial_indent=f"  {option.flag}".ljust(_HELP_COLUMN),
         subsequent_indent=" " * _HELP_COLUMN,
         break_on_hyphens=False,
     )

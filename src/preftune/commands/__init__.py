@@ -10,6 +10,9 @@ from inspect import signature
 from typing import Any, ParamSpec, TypeVar
 
 from preftune.methods.dpo import DPO
+from preftune.methods.judge import Judge
+from preftune.methods.kto import KTO
+from preftune.methods.orpo import ORPO
 from preftune.methods.reward import Reward
 from preftune.methods.sft import SFT
 from preftune.options.inference import DemoOptions, EvalOptions, ScoreOptions
@@ -52,7 +55,10 @@ def _command(
 
 sft = _command("sft", SFT, "training", Run, "Train a policy on text or on good answers.")
 reward = _command("reward", Reward, "training", Run, "Train a reward model on pairs.")
+judge = _command("judge", Judge, "training", Run, "Train a model to say which of two answers is better.")
 dpo = _command("dpo", DPO, "training", Run, "Train a policy on pairs, with DPO, IPO or SimPO.")
+orpo = _command("orpo", ORPO, "training", Run, "Train a policy on pairs, without a reference.")
+kto = _command("kto", KTO, "training", Run, "Train a policy on answers labelled good or bad.")
 score = _command("score", ScoreOptions, "scoring", list[dict[str, Any]], "Add a model's scores to every row.")
 eval = _command("eval", EvalOptions, "evaluating", dict[str, Any], "Measure a model on labelled data.")
 demo = _command(

@@ -1,15 +1,20 @@
-"""`sft`, `reward` and `dpo`."""
+"""Every command that trains."""
 
 from preftune.console import say
 from preftune.data.splits import training_splits
 from preftune.methods.base import Method
+from preftune.models.record import saved_columns
 from preftune.training.folder import Run, RunFolder
 
 
 def main(method: Method) -> Run:
-    folder = RunFolder(str(method.output_dir), method.model, method.data)
-    train, held_out = training_splits(method, method.kinds)
-    if held_out is None and (method.eval_steps or method.eval_strategy not in (None, "no")):
+    folder = RunFolder(str(method.output_dir), method.model, method.data, with_base=method.merge_adapter)
+    train, held_out = training_splits(
+        method, method.kinds, saved_columns(method.model, method.model_revision)
+    )
+    if held_out:
+        held_out.limit(method.max_eval_rows, method.seed)
+    elif method.max_eval_rows or method.eval_steps or method.eval_strategy not in (None, "no"):
         say("warning", "there is no held-out data to evaluate on; see --eval_data and --eval_fraction")
     if method.remove_unused_columns is not None:
         say("note", "--remove_unused_columns has no effect: columns are chosen by the data's layout")

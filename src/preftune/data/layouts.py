@@ -6,6 +6,7 @@ from typing import Any
 
 from preftune.console import quote, say
 from preftune.data import transcripts
+from preftune.data.columns import Columns, column_value, plain
 from preftune.data.examples import Demonstration, Example, Labelled, Message, Pair, Row, Text, content_of
 from preftune.data.fields import (
     holds_messages_as_text,
@@ -31,57 +32,61 @@ class Layout:
     optional: tuple[str, ...] = ()
 
 
-def read_examples(rows: list[Row], ledger: Ledger, kinds: tuple[type[Example], ...]) -> list[Example]:
-    """Read the rows in the first layout that gives one of the `kinds` and whose columns they have."""
+def columns_in(rows: list[Row]) -> list[str]:
+    return list(dict.fromkeys(plain(column) for row in rows for column in row.values))
+
+
+def read_examples(
+    rows: list[Row], ledger: Ledger, kinds: tuple[type[Example], ...], columns: Columns
+) -> list[Example]:
+    """Read the rows in the first layout that gives one of the `kinds` and whose fields they have."""
     ledger.read += len(rows)
     for row in rows:
         if row.damage:
             with ledger.reading(row):
                 raise row.damage
     ledger.require_rows()
-    columns = list(dict.fromkeys(_plain(column) for row in rows for column in row.values))
-    layout = _recognise(columns, kinds, rows[0].where)
-    used = (*layout.required, *layout.optional, "tools")
-    if unused := [column for column in columns if column not in used]:
+    present = columns_in(rows)
+    offered = columns.fields(present, rows[0].where)
+    layout = _recognise(offered, kinds, rows[0].where, named=set(columns.names))
+    names = [name for name in offered if name in (*layout.required, *layout.optional, "tools")]
+    if columns.makes_prompt and "prompt" not in names:
+        raise PreftuneError(
+            f"{ledger.source} is read as {layout.required[0]}, which has no prompt to make.",
+            "Give it prompt and completion columns, or pass --prefixes '{}'.",
+        )
+    copied = [name for name in names if name != "prompt" or not columns.prompt_template]
+    used = [*map(columns.column_of, copied), *columns.prompt_columns]
+    if unused := [column for column in present if column not in used]:
         say("note", f"columns of {ledger.source} that the model does not see: {', '.join(unused)}")
 
-    present = [column for column in columns if column in used]
-    packed = [name for name in present if holds_messages_as_text(column_value(row, name) for row in rows)]
+    packed = [
+        name
+        for name in names
+        if holds_messages_as_text(column_value(row, columns.column_of(name)) for row in rows)
+    ]
     examples = []
     for row in rows:
         if not row.damage:
             with ledger.reading(row):
-                fields = _fields(row, present)
+                fields = {name: columns.value(row, name) for name in names}
                 fields |= {name: unpack_messages(name, fields[name]) for name in packed}
-                examples.append(replace(layout.build(row, fields), tools=read_tools(fields.get("tools"))))
+                example = replace(layout.build(row, fields), tools=read_tools(fields.get("tools")))
+                examples.append(columns.prefixed(example) if columns.prefixes else example)
     ledger.require_rows()
     misnamed = [column for column in unused if column in _PROMPT_LIKE or nearest(column, ["prompt"])]
-    if misnamed and "prompt" not in columns and layout.kind is Pair and not any(e.prompt for e in examples):
+    if misnamed and "prompt" not in offered and layout.kind is Pair and not any(e.prompt for e in examples):
         raise PreftuneError(
             f"{ledger.source} has no prompt column, but it has {quote(misnamed[0])}.",
-            "Rename that column to prompt, or remove it if the answers stand alone.",
+            "Rename that column to prompt or name it in --columns, or remove it if the answers stand alone.",
         )
     return examples
 
 
-def column_value(row: Row, name: str) -> Any:
-    return next((value for column, value in row.values.items() if _plain(column) == _plain(name)), None)
-
-
-def _plain(column: object) -> str:
-    return str(column).strip().lower()
-
-
-def _fields(row: Row, names: list[str]) -> Fields:
-    columns = [_plain(column) for column in row.values]
-    for name in names:
-        if columns.count(name) > 1:
-            raise BadRow(f"two columns are named {name}.", "Rename one of them")
-    return {name: column_value(row, name) for name in names}
-
-
-def _recognise(columns: list[str], kinds: tuple[type[Example], ...], where: str) -> Layout:
+def _recognise(columns: list[str], kinds: tuple[type[Example], ...], where: str, named: set[str]) -> Layout:
+    """Layouts that use what was `named` in --columns come first."""
     layouts = [layout for layout in _LAYOUTS if layout.kind in kinds]
+    layouts.sort(key=lambda layout: -len(named & set(layout.required) - {"prompt"}))
     for layout in layouts:
         if set(layout.required) <= set(columns):
             return layout
@@ -91,7 +96,8 @@ def _recognise(columns: list[str], kinds: tuple[type[Example], ...], where: str)
     raise PreftuneError(
         f"{where}: no column named {' or '.join(missing)}. The columns are {quote(columns, 200)}.",
         (f"Rename {quote(guess)} to {missing[0]}. " if guess else "")
-        + f"This command needs {'; or '.join(', '.join(layout.required) for layout in layouts)}.",
+        + f"This command needs {'; or '.join(', '.join(layout.required) for layout in layouts)}. "
+        "--columns says which column is which.",
     )
 
 

@@ -3,8 +3,8 @@
 from collections import Counter, defaultdict
 
 from preftune.console import say
+from preftune.data.columns import column_value
 from preftune.data.examples import Row
-from preftune.data.layouts import column_value
 from preftune.data.ledger import Ledger
 from preftune.data.vocabulary import Encoding
 from preftune.errors import PreftuneError

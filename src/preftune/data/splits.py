@@ -2,16 +2,18 @@
 
 import hashlib
 import json
+import random
 from collections import Counter
 from dataclasses import dataclass, field
 
 from preftune.console import say
+from preftune.data.columns import Columns, column_value
 from preftune.data.examples import Example, Row
-from preftune.data.layouts import column_value, read_examples
+from preftune.data.layouts import columns_in, read_examples
 from preftune.data.ledger import Ledger
 from preftune.data.sources import Source, open_source
 from preftune.errors import PreftuneError
-from preftune.options.common import DataOptions
+from preftune.options.common import CommonOptions
 from preftune.options.inference import InferenceOptions
 from preftune.options.training import TrainOptions
 
@@ -27,17 +29,30 @@ class Split:
     ledger: Ledger
     rows: list[Row] = field(default_factory=list)
     """Every row that was read, the dropped ones too."""
+    columns: Columns = field(default_factory=Columns)
 
     @property
     def forms(self) -> set[type]:
         """`str` if any example is made of strings, and `list` if any is made of messages."""
         return {type(example.prompt) for example in self.examples}
 
+    def limit(self, most: int | None, seed: int) -> None:
+        """Keep a random sample, in its order: the first rows of a file are often all of one kind."""
+        if most is not None and len(self.examples) > most:
+            kept = set(random.Random(seed).sample(range(len(self.examples)), most))
+            for index, example in enumerate(self.examples):
+                if index not in kept:
+                    self.ledger.drop(example.row, "over_max_eval_rows")
+            self.examples = [self.examples[index] for index in sorted(kept)]
 
-def training_splits(options: TrainOptions, kinds: Kinds) -> tuple[Split, Split | None]:
+
+def training_splits(
+    options: TrainOptions, kinds: Kinds, saved: Columns | None = None
+) -> tuple[Split, Split | None]:
+    """`saved` is how the model's earlier run read its data."""
     source = open_source(options.data, options.dataset_config)
     train_name = options.dataset_train_split or source.train_split
-    train = _read(source, train_name, "--dataset_train_split", options, kinds)
+    train = _read(source, train_name, "--dataset_train_split", options, kinds, saved)
 
     name = options.dataset_test_split
     if options.eval_data is not None:
@@ -53,19 +68,25 @@ def training_splits(options: TrainOptions, kinds: Kinds) -> tuple[Split, Split |
                 say("note", f"not used unless named in --dataset_test_split: {', '.join(unused)}")
             return train, _hold_out(train, options)
         name = source.validation_split
-    return train, _read(source, name, "--dataset_test_split", options, kinds)
+    return train, _read(source, name, "--dataset_test_split", options, kinds, saved)
 
 
-def inference_split(options: InferenceOptions, kinds: Kinds) -> Split:
+def inference_split(options: InferenceOptions, kinds: Kinds, saved: Columns | None = None) -> Split:
     source = open_source(options.data, options.dataset_config)
     name = options.split or source.only_split or source.validation_split
-    return _read(source, name, "--split", options, kinds)
+    return _read(source, name, "--split", options, kinds, saved)
 
 
-def _read(source: Source, name: str | None, flag: str, options: DataOptions, kinds: Kinds) -> Split:
+def _read(
+    source: Source, name: str | None, flag: str, options: CommonOptions, kinds: Kinds, saved: Columns | None
+) -> Split:
     label, rows = source.read(name, flag)
     ledger = Ledger(label, options.skip_bad_rows)
-    return Split(read_examples(rows, ledger, kinds), ledger, rows)
+    present = columns_in(rows)
+    columns = Columns.of(options, saved, present)
+    if str(columns) != str(Columns.of(options, None, present)):
+        say("note", f"reading {label} as the model was trained: {columns}")
+    return Split(read_examples(rows, ledger, kinds, columns), ledger, rows, columns)
 
 
 def _hold_out(train: Split, options: TrainOptions) -> Split | None:

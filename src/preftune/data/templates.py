@@ -28,7 +28,7 @@ CHATML = (
     "{% if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}"
 )
 
-_MARK = "\ufdd2"  # stands in for a turn's content, to see where a template puts it
+MARK = "\ufdd2"  # stands in for a turn's content, to see where a template puts it
 
 
 class Span(NamedTuple):
@@ -99,27 +99,27 @@ class ChatTemplate:
 
     def __init__(self, tokenizer: Any, variables: dict[str, Any], end_ids: Collection[int] = ()) -> None:
         self._tokenizer, self._variables = tokenizer, variables
-        exchange = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _MARK}]
+        exchange = [{"role": "user", "content": "?"}, {"role": "assistant", "content": MARK}]
         try:
             trial = self.write(exchange * 2)
-            asked = self.write([{"role": "user", "content": _MARK}], ask=True)
+            asked = self.write([{"role": "user", "content": MARK}], ask=True)
         except BadRow as error:
             raise PreftuneError(error.problem, "Check --chat_template and --chat_template_kwargs.") from None
-        if trial.count(_MARK) != 2:
+        if trial.count(MARK) != 2:
             raise PreftuneError(
                 "the chat template leaves out assistant turns.", "Pass --chat_template chatml."
             )
 
         controls = control_tokens(tokenizer)
         control = any_of(controls)
-        _, *after_answers = trial.split(_MARK)
+        _, *after_answers = trial.split(MARK)
         closers = [match[0] for text in after_answers if (match := control.match(text.lstrip()))]
         self.control_ids = sorted({controls[token] for token in control.findall(trial)})
         self.end_ids = list(dict.fromkeys(controls[token] for token in reversed(closers)))
         """The tokens with which this template ends an assistant turn, the last turn's first."""
         self.end = any_of(t for t, index in controls.items() if index in self.end_ids or index in end_ids)
         self.after_answer = after_answers[-1]
-        self.after_question = asked.rpartition(_MARK)[2]
+        self.after_question = asked.rpartition(MARK)[2]
 
     def write(self, messages: list[Message], tools: Any = None, *, ask: bool = False) -> str:
         try:
@@ -212,7 +212,7 @@ class Chat(Dialogue):
         return Span(start, end.end() if end else len(text))
 
     def _content_start(self, messages: list[Message], index: int, text: str) -> int:
-        return len(commonprefix([text, self._in_place_of(messages, index, _MARK)]))
+        return len(commonprefix([text, self._in_place_of(messages, index, MARK)]))
 
     def _in_place_of(self, messages: list[Message], index: int, content: str) -> str:
         """The whole text, with one turn reduced to its role and this content."""

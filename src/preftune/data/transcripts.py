@@ -58,12 +58,12 @@ def to_messages(prompt: str, answer: str) -> tuple[list[Message], list[Message]]
     return messages[:shared], messages[shared:]
 
 
+def labelled(messages: list[Message]) -> str:
+    return "".join(f"\n\n{_LABELS.get(m['role'], m['role'].title())}: {content_of(m)}" for m in messages)
+
+
 def to_transcript(prompt: list[Message], answer: list[Message]) -> tuple[str, str]:
     """The reverse: messages under plain role labels, for a model that has no chat template."""
-
-    def labelled(messages: list[Message]) -> str:
-        return "".join(f"\n\n{_LABELS.get(m['role'], m['role'].title())}: {content_of(m)}" for m in messages)
-
     opening = "\n\nAssistant:" if answer[0]["role"] == "assistant" else ""
     return labelled(prompt) + opening, labelled(answer).removeprefix(opening)
 

@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
+
+from preftune.data.examples import Example
 
 Ids = NDArray[np.int32]
 
@@ -48,6 +50,11 @@ class Tree:
         shared = min(shared_length(paths), *(path.answer_start for path in paths))
         return cls(paths[0].ids[:shared], tuple(path[shared:] for path in paths))
 
+    @classmethod
+    def joined(cls, trees: Sequence["Tree"]) -> Self:
+        """One tree with all the branches of trees that have the same prefix."""
+        return cls(trees[0].prefix, tuple(branch for tree in trees for branch in tree.branches))
+
     def paths(self) -> list[Tokens]:
         """Each branch as a whole sequence."""
         return [Tokens.of(self.prefix, scored=False) + branch for branch in self.branches]
@@ -65,6 +72,17 @@ class Tree:
     @property
     def answer_lengths(self) -> list[int]:
         return [int(branch.scored.sum()) for branch in self.branches]
+
+
+class Item(NamedTuple):
+    example: Example
+    tree: Tree
+    aside: Tree | None = None
+    """Scored too, but without gradients: a judge's other order, or KTO's mismatched answer."""
+
+    @property
+    def trees(self) -> tuple[Tree, ...]:
+        return (self.tree,) if self.aside is None else (self.tree, self.aside)
 
 
 def shared_length(paths: Sequence[Tokens]) -> int:

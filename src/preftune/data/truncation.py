@@ -11,17 +11,19 @@ class Cut(NamedTuple):
     answer_cut: bool
 
 
-def truncate(paths: list[Tokens], context: range, limit: int, closing: int = 0) -> Cut | None:
+def truncate(paths: list[Tokens], context: range, limit: int, closing: int = 0, least: int = 0) -> Cut | None:
     """Fit the paths into `limit` tokens, or return None if no answer would be left.
 
-    `context` is the part of their shared prompt that may go, oldest tokens first. If the answers
-    would not fit even so, the context keeps up to half of the room and the answers lose their ends,
-    apart from the last `closing` tokens (an encoder's separator).
+    `context` is the part of their shared prompt that may go, oldest tokens first, and at `least`
+    so many do. If the answers would not fit even so, the context keeps up to half of the room and the
+    answers lose their ends, apart from the last `closing` tokens (an encoder's separator).
     """
     excess = max(0, max(map(len, paths)) - limit)
     fits = excess < len(context) or not excess
     room = max(1, (limit - context.start) // 2)
-    removed = excess if fits else max(0, len(context) - room)
+    removed = max(least, excess if fits else max(0, len(context) - room))
+    if least > 0 and least >= len(context):
+        return None
 
     cut = []
     for path in paths:

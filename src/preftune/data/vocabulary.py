@@ -8,7 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 from tokenizers import AddedToken, Tokenizer
 
+from preftune.console import quote
 from preftune.data.trees import Ids
+from preftune.errors import BadRow
 
 BREAK = "\ufdd0\ufdd1"
 """Put inside a quoted control token to stop it being matched. Unicode reserves these for internal use."""
@@ -19,9 +21,17 @@ class Encoding(NamedTuple):
     starts: NDArray[np.int64]
     ends: NDArray[np.int64]
 
+    def touching(self, spans: Iterable[tuple[int, int]]) -> NDArray[np.bool_]:
+        """The tokens that have any character within the spans."""
+        inside = np.zeros(len(self.ids), dtype=bool)
+        for start, end in spans:
+            if end > start:
+                inside |= (self.ends > start) & (self.starts < end)
+        return inside
+
 
 def control_tokens(tokenizer: Any) -> dict[str, int]:
-    added = tokenizer.backend_tokenizer.get_added_tokens_decoder()
+    added = tokenizer.added_tokens_decoder
     return {token.content: index for index, token in sorted(added.items()) if token.special}
 
 
@@ -38,18 +48,19 @@ def frame(tokenizer: Any) -> tuple[list[int], list[int]]:
 
 
 class Vocabulary:
-    def __init__(self, tokenizer: Any) -> None:
+    """`end_ids` end a reply, the usual one first. The model has embeddings for the ids below `size`."""
+
+    def __init__(self, tokenizer: Any, end_ids: list[int], size: int) -> None:
+        self.tokenizer, self.end_ids, self._size = tokenizer, end_ids, size
         self.opening, self.closing = frame(tokenizer)
+        self.unknown_id = None if tokenizer.unk_token_id in end_ids else tokenizer.unk_token_id
         self._control = any_of(token for token in control_tokens(tokenizer) if len(token) > 1)
-        # A copy without the padding, truncation and framing that the original may be set to apply.
-        self._backend = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
-        self._backend.no_padding()
-        self._backend.no_truncation()
-        self._backend.post_processor = None
-        self._backend.add_tokens([AddedToken(BREAK, normalized=False)])
-        self._break_id = self._backend.token_to_id(BREAK)
-        added = self._backend.get_added_tokens_decoder()
-        self._greedy_ids = [index for index, token in added.items() if token.special and token.rstrip]
+        self._split = (_Backend if hasattr(tokenizer, "backend_tokenizer") else _Pieces)(tokenizer)
+
+    @property
+    def start_id(self) -> int:
+        """For where there is nothing else to condition on."""
+        return self.end_ids[0] if self.tokenizer.bos_token_id is None else self.tokenizer.bos_token_id
 
     def defuse(self, value: Any) -> Any:
         """A copy of a string or of nested messages in which no control token will be recognised."""
@@ -62,6 +73,28 @@ class Vocabulary:
         return value
 
     def encode(self, text: str) -> Encoding:
+        encoding = self._split(text)
+        if (highest := int(encoding.ids.max(initial=0))) >= self._size:
+            token = quote(self.tokenizer.convert_ids_to_tokens(highest))
+            raise BadRow(
+                f"the model has no embedding for the token {token}.", "Use the model's own tokenizer"
+            )
+        return encoding
+
+
+class _Backend:
+    def __init__(self, tokenizer: Any) -> None:
+        # A copy without the padding, truncation and framing that the original may be set to apply.
+        self._backend = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
+        self._backend.no_padding()
+        self._backend.no_truncation()
+        self._backend.post_processor = None
+        self._backend.add_tokens([AddedToken(BREAK, normalized=False)])
+        self._break_id = self._backend.token_to_id(BREAK)
+        added = self._backend.get_added_tokens_decoder()
+        self._greedy_ids = [index for index, token in added.items() if token.special and token.rstrip]
+
+    def __call__(self, text: str) -> Encoding:
         encoded = self._backend.encode(text, add_special_tokens=False)
         ids = np.array(encoded.ids, dtype=np.int32)
         offsets = np.array(encoded.offsets, dtype=np.int64).reshape(-1, 2)
@@ -71,3 +104,22 @@ class Vocabulary:
             offsets[index, 1] = start + len(text[start:end].rstrip())
         real = ids != self._break_id
         return Encoding(ids[real], offsets[real, 0], offsets[real, 1])
+
+
+class _Pieces:
+    """For M2M100, whose tokenizer is SentencePiece itself. Tokens are placed by looking for their text."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+
+    def __call__(self, text: str) -> Encoding:
+        pieces = [piece for part in text.split(BREAK) for piece in self._tokenizer.tokenize(part)]
+        spans, end = [], 0
+        for piece in pieces:
+            letters = piece.removeprefix("▁")
+            found = text.find(letters, end, end + len(letters) + 8)  # normalising may have changed it
+            start = min(end if found < 0 else found, len(text) - 1)
+            spans.append((start, end := min(start + len(letters), len(text))))
+        starts, ends = np.array(spans, dtype=np.int64).reshape(-1, 2).T
+        ids = np.array(self._tokenizer.convert_tokens_to_ids(pieces), dtype=np.int32)
+        return Encoding(ids, starts, np.maximum(ends, starts + 1))

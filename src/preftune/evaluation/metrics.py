@@ -47,3 +47,20 @@ def pair_figures(pairs: Sequence[Example], preference: torch.Tensor) -> dict[str
         "ties": int((wins(preference) == 0.5).sum()),
         "length_baseline": length_baseline(pairs),
     }
+
+
+def order_figures(chosen_first: torch.Tensor, chosen_second: torch.Tensor) -> dict[str, float]:
+    """From a judge's two verdicts on each pair, as [pairs, 2] with the chosen answer's label in front."""
+    first, second = wins(chosen_first).double(), wins(chosen_second).double()
+    return {
+        "single_order_accuracy": float((first + second).mean() / 2),
+        "consistency": float(((first == second) & (first != 0.5)).double().mean()),
+        "share_a": float((first + 1 - second).mean() / 2),
+    }
+
+
+def area_under_curve(good: torch.Tensor, bad: torch.Tensor) -> float:
+    """How often a good answer is ahead of a bad one, over all combinations. A tie counts half."""
+    ordered = bad.sort().values
+    beaten = torch.searchsorted(ordered, good) + torch.searchsorted(ordered, good, right=True)
+    return float(beaten.double().mean() / (2 * len(bad)))

@@ -4,16 +4,18 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from preftune.data.feeding import Item
+from preftune.data.examples import Pair
 from preftune.data.splits import Split
+from preftune.data.trees import Item
 from preftune.errors import PreftuneError
 from preftune.models.blueprint import Blueprint, draw_up
+from preftune.models.cache import cached_scores
 from preftune.models.devices import choose_compute
 from preftune.models.loading import load_trained, untrained_head
-from preftune.models.origin import Origin, locate, require_role
+from preftune.models.origin import Origin, locate_model, require_role
 from preftune.models.passes import score_all
 from preftune.models.probe import open_scorer
-from preftune.models.tokenizer import load_tokenizer
+from preftune.models.reference import open_reference
 from preftune.options.inference import InferenceOptions
 
 
@@ -25,7 +27,7 @@ class Subject:
 
     @classmethod
     def of(cls, options: InferenceOptions, split: Split) -> "Subject":
-        origin = locate(options.model, options.model_revision, options.trust_remote_code)
+        origin = locate_model(options)
         if origin.role is None or (
             origin.role == "policy" and "Classification" in type(origin.live).__name__
         ):
@@ -35,8 +37,14 @@ class Subject:
                 f"{origin.name} is a classifier with {origin.config.num_labels} labels, not a reward model.",
                 "Give --model a policy, or a reward model with one output.",
             )
-        require_role(origin, origin.role)
-        blueprint = draw_up(origin, origin.role, options, forms=split.forms, training=False)
+        role = options.as_ or origin.role
+        require_role(origin, role)
+        if role == "judge" and not isinstance(split.examples[0], Pair):
+            raise PreftuneError(
+                f"a judge compares two answers, and {split.ledger.source} has no pairs.",
+                "Give --data columns named chosen and rejected.",
+            )
+        blueprint = draw_up(origin, role, options, forms=split.forms, training=False)
         items = blueprint.feeder.encode(
             split.examples, split.ledger, drop_overlong=options.overlong == "drop"
         )
@@ -44,21 +52,11 @@ class Subject:
         return cls(options, blueprint, items)
 
     def scores(self) -> Tensor:
-        return self._scored_by(self.blueprint.origin, "scoring")
+        compute = choose_compute(self.options)
+        model = load_trained(self.blueprint.origin, self.blueprint, self.options, compute)
+        with open_scorer(model, self.blueprint, self.options, compute) as scorer:
+            return score_all(scorer, self.items, "scoring")
 
     def reference_scores(self, reference: Origin) -> Tensor:
-        require_role(reference, "policy")
-        if reference.live is None:
-            theirs, ours = load_tokenizer(reference, None).get_vocab(), self.blueprint.tokenizer.get_vocab()
-            if any(ours.get(token) != index for token, index in theirs.items()):
-                raise PreftuneError(
-                    f"{reference.name} has another vocabulary than the policy.",
-                    "Give --ref_model the model that the policy was trained from.",
-                )
-        return self._scored_by(reference, "reference")
-
-    def _scored_by(self, origin: Origin, label: str) -> Tensor:
-        compute = choose_compute(self.options)
-        model = load_trained(origin, self.blueprint, self.options, compute)
-        with open_scorer(model, self.blueprint, self.options, compute) as scorer:
-            return score_all(scorer, self.items, label)
+        with open_reference(reference, self.blueprint, self.options, choose_compute(self.options)) as scorer:
+            return cached_scores(scorer, self.items, "reference")

@@ -7,12 +7,22 @@ Figures = dict[str, Any]
 
 _LINES: dict[str, tuple[str, Callable[[Any], str]]] = {
     "n": ("rows", "{:,}".format),
+    "good": ("labelled good", "{:,}".format),
     "ranked_by": ("ranked by", lambda ranking: ranking.replace("_", " ")),
+    "auc": ("AUC", "{:.3f}".format),
+    "pairs": ("pairs with one prompt", "{:,}".format),
     "accuracy": ("accuracy", "{:.1%}".format),
     "interval": ("95% interval", lambda ends: "{:.1%} to {:.1%}".format(*ends)),
     "ties": ("ties (count half)", "{:,}".format),
     "length_baseline": ("longer answer wins", "{:.1%}".format),
     "likelihood_accuracy": ("accuracy by likelihood", "{:.1%}".format),
+    "mean_likelihood_accuracy": ("the same, per token", "{:.1%}".format),
+    "single_order_accuracy": ("accuracy in one order", "{:.1%}".format),
+    "consistency": ("survives the swap", "{:.1%}".format),
+    "share_a": ("picks the first answer", "{:.1%}".format),
+    "good_reward": ("reward of good answers", "{:.3f}".format),
+    "bad_reward": ("reward of bad answers", "{:.3f}".format),
+    "kl": ("KL estimate", "{:.3f}".format),
     "loss": ("loss", "{:.4f}".format),
     "perplexity": ("perplexity", "{:.2f}".format),
 }

@@ -4,13 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar, Self
 
-from preftune.data.examples import Example
+from preftune.data.examples import Example, Pair
 from preftune.data.ledger import Ledger
+from preftune.data.trees import Item
 from preftune.kinds import Ranking, Role
 from preftune.lazy import torch
 from preftune.options.training import TrainOptions
+
+if TYPE_CHECKING:
+    from preftune.data.feeders.base import Feeder
 
 
 @dataclass(frozen=True)
@@ -22,10 +26,15 @@ class Batch:
     """Rewards, or summed log-probabilities."""
     lengths: torch.Tensor
     reference: torch.Tensor | None = None
+    aside: torch.Tensor | None = None
+    """The scores of the asides, less the reference's: for all rows of the update, not only for these."""
 
     def preference(self, ranking: Ranking) -> torch.Tensor:
         """The number by which each answer is ranked."""
         values = self.scores
+        if ranking == "verdict":  # the mean probability over both orders
+            assert self.aside is not None
+            return (values.exp() + self.aside.exp()) / 2
         if ranking.endswith("implicit_reward"):
             assert self.reference is not None
             values = values - self.reference
@@ -38,7 +47,7 @@ class Losses:
 
     loss: torch.Tensor
     figures: dict[str, torch.Tensor] = field(default_factory=dict)
-    """Logged as means over rows."""
+    """Logged as means over rows. NaN marks a row that a figure does not apply to."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,7 +68,21 @@ class Method(TrainOptions):
 
     def select(self, example: Example, ledger: Ledger) -> Example | None:
         """What the model must score for this example, or None once it is entered as dropped."""
+        if isinstance(example, Pair) and example.margin:
+            ledger.note(example.row, "margin_unused")
         return example
+
+    def arrange(self, items: list[Item], feeder: Feeder) -> list[Item]:
+        """The rows of training, from those of the data."""
+        return items
+
+    def fitted(self, items: Sequence[Item]) -> Self:
+        """With the options filled in that depend on the training rows."""
+        return self
+
+    def draw(self, item: Item, coin: bool) -> Item:
+        """What is trained on in this epoch. Each row gets a new coin in each."""
+        return item
 
     def weight(self, lengths: Sequence[int]) -> int:
         """A row's share of the denominator, from its answers' lengths: known before any pass is run."""

@@ -5,14 +5,14 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
-from preftune.data.examples import Example, Pair
-from preftune.data.ledger import Ledger
+from preftune.data.examples import Pair
 from preftune.errors import PreftuneError
 from preftune.evaluation.metrics import wins
 from preftune.kinds import Ranking
 from preftune.lazy import F, torch
 from preftune.methods.base import Batch, Losses, Method
 from preftune.options.schema import About
+from preftune.options.training import ReferenceOptions
 
 _RANKINGS: dict[str, Ranking] = {
     "sigmoid": "implicit_reward",
@@ -38,7 +38,7 @@ def ipo_loss(gap: torch.Tensor, beta: float) -> torch.Tensor:
 
 
 @dataclass(frozen=True, kw_only=True)
-class DPO(Method):
+class DPO(ReferenceOptions, Method):
     """DPO"""
 
     name = "dpo"
@@ -68,17 +68,14 @@ class DPO(Method):
             )
         if self.simpo_gamma != DPO.simpo_gamma and self.loss_type != "simpo":
             raise PreftuneError("--simpo_gamma is given for another loss.", "Add --loss_type simpo.")
+        if self.ref_model is not None and not self.needs_reference:
+            raise PreftuneError("simpo has no reference.", "Remove --ref_model.")
         if self.beta is None:
             object.__setattr__(self, "beta", 2.0 if self.loss_type == "simpo" else 0.1)
 
     @property
     def ranking(self) -> Ranking:
         return _RANKINGS[self.loss_type]
-
-    def select(self, example: Example, ledger: Ledger) -> Example:
-        if isinstance(example, Pair) and example.margin:
-            ledger.note(example.row, "margin_unused")
-        return example
 
     def losses(self, batch: Batch) -> Losses:
         assert self.beta is not None

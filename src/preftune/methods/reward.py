@@ -5,7 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Annotated
 
-from preftune.data.examples import Pair
+from preftune.data.examples import Example, Pair
+from preftune.data.ledger import Ledger
 from preftune.evaluation.metrics import wins
 from preftune.kinds import Ranking
 from preftune.lazy import F, torch
@@ -34,6 +35,10 @@ class Reward(Method):
     @property
     def ranking(self) -> Ranking:
         return "reward"
+
+    def select(self, example: Example, ledger: Ledger) -> Example:
+        """With its margin, which only this method uses."""
+        return example
 
     def losses(self, batch: Batch) -> Losses:
         chosen, rejected = batch.scores.unbind(1)

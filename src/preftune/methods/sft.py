@@ -16,13 +16,12 @@ class SFT(Method):
     full_learning_rate = 2e-5
 
     def select(self, example: Example, ledger: Ledger) -> Example | None:
-        if isinstance(example, Pair):
-            return Demonstration(
-                row=example.row, prompt=example.prompt, tools=example.tools, completion=example.chosen
-            )
         if isinstance(example, Labelled) and not example.good:
             ledger.drop(example.row, "bad_label")
             return None
+        if isinstance(example, Pair | Labelled):
+            best = example.answers[0]
+            return Demonstration(row=example.row, prompt=example.prompt, tools=example.tools, completion=best)
         return example
 
     def weight(self, lengths: Sequence[int]) -> int:

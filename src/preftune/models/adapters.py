@@ -1,15 +1,44 @@
-"""Put a new LoRA adapter on a model."""
+"""Put a saved or a new LoRA adapter on a model, or fold one into it."""
 
+from copy import deepcopy
 from typing import Any
 
-from peft import LoraConfig, get_peft_model
+from peft import LoraConfig, PeftModel, get_peft_model
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from preftune.errors import PreftuneError
 from preftune.kinds import Role
 from preftune.models.embeddings import token_tables
+from preftune.models.origin import Origin, loading
 from preftune.options.training import LoraOptions
+
+
+def put_on(model: Any, origin: Origin, role: Role, *, trainable: bool) -> Any:
+    config = deepcopy(origin.adapter)
+    if (role == "reward") != (origin.role == "reward"):  # a policy's adapter, on its way into a reward model
+        config.task_type = None
+    with loading(
+        f"the adapter {origin.name}", "It must be put on the base that it was trained on: see --base_model."
+    ):
+        adapted = PeftModel.from_pretrained(
+            model, origin.name, config=config, revision=origin.revision, is_trainable=trainable
+        )
+        _require_all_used(adapted, origin)
+    return adapted
+
+
+def _require_all_used(model: Any, origin: Origin) -> None:
+    """PEFT loads the layers that it finds and passes over the rest."""
+    layers = {name for name, module in model.get_base_model().named_modules() if hasattr(module, "lora_A")}
+    saved = {key.partition(".lora_")[0] for key in origin.adapter_shapes if ".lora_" in key}
+    if odd := sorted(layer for layer in layers ^ saved if layer != "lm_head"):
+        raise ValueError(f"it and {origin.weights[0]} do not both have {odd[0]}")
+
+
+def merged(model: Any) -> Any:
+    """A whole model that gives the numbers of the adapted one."""
+    return model.merge_and_unload()
 
 
 def add_lora(
@@ -27,6 +56,8 @@ def add_lora(
         for name, child in model.named_children()
         if child is not model.base_model and _has_weights(child)
     ]
+    if model.base_model is model:  # T5 has its stacks beside its head
+        heads = [names[model.get_output_embeddings()]]
     asked_whole = _existing(model, options.lora_modules_to_save or [], "--lora_modules_to_save")
     if pooler := getattr(model.base_model, "pooler", None):
         heads.append(names[pooler])
@@ -45,8 +76,9 @@ def add_lora(
         targets = _existing(model, options.lora_target_modules or [], "--lora_target_modules")
 
     tables = [table for table in tables if not _within(table, whole)]
+    seq2seq = model.config.is_encoder_decoder
     config = LoraConfig(
-        task_type="CAUSAL_LM" if role == "policy" else "SEQ_CLS",
+        task_type="SEQ_CLS" if role == "reward" else "SEQ_2_SEQ_LM" if seq2seq else "CAUSAL_LM",
         r=options.lora_r,
         lora_alpha=options.lora_alpha,
         lora_dropout=options.lora_dropout,

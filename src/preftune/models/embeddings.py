@@ -12,6 +12,18 @@ def token_tables(model: Any) -> list[Any]:
     return [embedding] if head is None or head.weight is embedding.weight else [embedding, head]
 
 
+def resize_vocabulary(model: Any, size: int) -> None:
+    """flan-T5's configuration calls its head tied, though it is not, and resizing would make it so."""
+    config = model.config
+    tied = getattr(config, "tie_word_embeddings", False)
+    separate = tied and len(token_tables(model)) == 2
+    if separate:
+        config.tie_word_embeddings = False
+    model.resize_token_embeddings(size, mean_resizing=False)
+    if separate:
+        config.tie_word_embeddings = True
+
+
 @torch.no_grad()
 def grow_vocabulary(model: Any, size: int) -> range:
     """Add rows up to `size`, and return their ids.
@@ -21,7 +33,7 @@ def grow_vocabulary(model: Any, size: int) -> range:
     """
     old = model.get_input_embeddings().weight.shape[0]
     if size > old:
-        model.resize_token_embeddings(size, mean_resizing=False)
+        resize_vocabulary(model, size)
         for table in token_tables(model):
             table.weight[old:] = table.weight[:old].mean(0, dtype=torch.float32)
         if (bias := getattr(model.get_output_embeddings(), "bias", None)) is not None:

@@ -31,6 +31,9 @@ ARCHITECTURES = {
 }
 
 
+ENCODER_DECODERS = ("t5", "mt5", "bart", "m2m_100")
+
+
 def position_offset(config: Any) -> int:
     """RoBERTa and its kin count positions from just after the pad token's id."""
     after_pad = ("roberta", "xlm-roberta", "xlm-roberta-xl", "camembert", "mpnet", "longformer")
@@ -39,11 +42,11 @@ def position_offset(config: Any) -> int:
 
 def why_not_fast(model: Any) -> str | None:
     config = model.config
-    if config.model_type not in ARCHITECTURES:
+    if config.model_type not in (*ARCHITECTURES, *ENCODER_DECODERS):
         return f"it does not cover {config.model_type} models"
     if not type(model).__module__.startswith("transformers."):
         return "the model has code of its own"
-    if getattr(config, "is_decoder", False) and ARCHITECTURES[config.model_type] is _BERT:
+    if getattr(config, "is_decoder", False) and ARCHITECTURES.get(config.model_type) is _BERT:
         return "it does not cover encoders used as decoders"
     if getattr(config, "use_bidirectional_attention", False):
         return "it does not cover decoders that attend both ways"

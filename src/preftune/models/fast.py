@@ -1,21 +1,17 @@
 """The fast path: the model's own layers on packed trees, with each token computed once."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional as F
 from transformers.activations import NewGELUActivation
 
 from preftune.data.trees import Tree
-from preftune.kinds import Family, Role
-from preftune.models.attention import TREE_ATTENTION, Layout
-from preftune.models.devices import Compute
-from preftune.models.families import ARCHITECTURES, position_offset
-from preftune.models.head import token_log_probs
-from preftune.models.packing import Packed, pack
+from preftune.models.attention import TREE_ATTENTION
+from preftune.models.head import Head
 from preftune.models.patches import replaced_forward
 from preftune.models.scorer import Scorer
 
@@ -25,81 +21,33 @@ class FastScorer(Scorer):
 
     path = "fast"
 
-    def __init__(self, model: Any, role: Role, compute: Compute, family: Family) -> None:
-        super().__init__(model, role, compute)
-        self._causal = family == "decoder"
-        self._architecture = ARCHITECTURES[model.config.model_type]
-
     def log_probs(self, trees: Sequence[Tree]) -> Tensor:
-        packed = pack(trees, "next_tokens")
-        return token_log_probs(
-            self.model.get_output_embeddings(),
-            self._hidden_states(packed),
-            self.tensor(packed.targets),
-            self.compute.dtype,
-            getattr(self.model.config, "final_logit_softcapping", None),
-        )
+        return self._head().log_probs(*self._predictors(trees))
 
-    def rewards(self, trees: Sequence[Tree]) -> Tensor:
-        if self._causal:
-            packed = pack(trees, "last_token")
-            # A model trained elsewhere may end its texts in its pad token, and pool just before it.
-            packed.read_at[packed.ids[packed.read_at] == self.model.config.pad_token_id] -= 1
-            return self.model.score(self._hidden_states(packed))[:, 0]
-        # The model's own head takes each row's first position, so hand it rows of one position.
-        packed = pack(trees, "first_token")
-        read_at = self.tensor(packed.read_at)
-        with self._last_layer.register_forward_hook(lambda _, __, hidden: hidden[0, read_at, None]):
-            return self.model(**self._inputs(packed)).logits[:, 0]
+    def label_logits(self, trees: Sequence[Tree]) -> Tensor:
+        return self._head().logits(*self._predictors(trees))
 
     def cost(self, tree: Tree, depth: int) -> int:
-        return tree.size + (0 if self._causal else len(tree.prefix) * (len(tree.branches) - 1))
+        return tree.size
 
-    @contextmanager
-    def engaged(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            stack.callback(self.model.set_attn_implementation, self.model.config._attn_implementation)
-            self.model.set_attn_implementation(TREE_ATTENTION)
-            for module in self.model.modules():
-                if isinstance(module, NewGELUActivation):  # the same function, in one operation
-                    stack.enter_context(replaced_forward(module, partial(F.gelu, approximate="tanh")))
-            stack.enter_context(self._last_layer_where_read())
-            yield
+    def engaged(self) -> AbstractContextManager[None]:
+        raise NotImplementedError
 
-    @property
-    def _last_layer(self) -> nn.Module:
-        return self.model.base_model.get_submodule(self._architecture.layers)[-1]
+    def _head(self) -> Head:
+        raise NotImplementedError
 
-    @contextmanager
-    def _last_layer_where_read(self) -> Iterator[None]:
-        """Nothing attends to the last layer's output, so compute it only where the head reads it."""
-        read: Tensor
+    def _predictors(self, trees: Sequence[Tree]) -> tuple[Tensor, Tensor]:
+        """For each scored token, the hidden state that predicts it, and its id."""
+        raise NotImplementedError
 
-        # Taken from the attention's arguments, which a checkpointed layer replays.
-        def remember(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
-            nonlocal read
-            read = kwargs["tree_layout"].read
 
-        def where_read(forward: Callable[[Tensor], Tensor], states: Tensor) -> Tensor:
-            output = forward(states.index_select(1, read))
-            return output.new_zeros(1, states.shape[1], output.shape[2]).index_copy(1, read, output)
-
-        with ExitStack() as stack:
-            attention = self._last_layer.get_submodule(self._architecture.attention)
-            stack.enter_context(attention.register_forward_pre_hook(remember, with_kwargs=True))
-            for module in map(self._last_layer.get_submodule, self._architecture.row_wise):
-                stack.enter_context(replaced_forward(module, partial(where_read, module.forward)))
-            yield
-
-    def _inputs(self, packed: Packed) -> dict[str, Any]:
-        return {
-            "input_ids": self.tensor(packed.ids)[None],
-            "position_ids": self.tensor(packed.positions + position_offset(self.model.config))[None],
-            "tree_layout": Layout(
-                packed.segments, packed.read_at, causal=self._causal, device=self.compute.device
-            ),
-        }
-
-    def _hidden_states(self, packed: Packed) -> Tensor:
-        hidden = self.model.base_model(**self._inputs(packed), use_cache=False).last_hidden_state
-        return hidden.squeeze(0).index_select(0, self.tensor(packed.read_at))
+@contextmanager
+def tree_attention_in(model: Any, *parts: Any) -> Iterator[None]:
+    with ExitStack() as stack:
+        for owner in (model, *parts):
+            stack.callback(owner.set_attn_implementation, owner.config._attn_implementation)
+            owner.set_attn_implementation(TREE_ATTENTION)
+        for module in model.modules():
+            if isinstance(module, NewGELUActivation):  # the same function, in one operation
+                stack.enter_context(replaced_forward(module, partial(F.gelu, approximate="tanh")))
+        yield

@@ -1,5 +1,6 @@
 """Log-probabilities of given tokens, without ever holding tokens × vocabulary."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -13,27 +14,48 @@ KEPT_LOGITS = 2**26
 """Logits kept for the backward pass. The rest are computed again, which costs one more product."""
 
 
-def token_log_probs(
-    head: Any, hidden: Tensor, targets: Tensor, dtype: torch.dtype, softcap: float | None = None
-) -> Tensor:
-    rows = max(1, CHUNK_LOGITS // head.weight.shape[0])
-    hooked = head._forward_hooks or head._forward_pre_hooks
-    if type(head) is nn.Linear and head.bias is None and not softcap and not hooked:
-        keep = KEPT_LOGITS if torch.is_grad_enabled() else 0
-        return _MatrixLogProbs.apply(hidden, head.weight, targets, dtype, rows, keep)
+@dataclass(frozen=True)
+class Head:
+    """A model's output layer, with what the model does to its result."""
 
-    # Anything more than a matrix (an adapter, a bias, a soft cap) goes through the module itself.
-    def chunk_log_probs(states: Tensor, wanted: Tensor) -> Tensor:
-        logits = head(states).float()
-        if softcap:
-            logits = softcap * torch.tanh(logits / softcap)
-        return -F.cross_entropy(logits, wanted, reduction="none")
+    layer: Any
+    dtype: torch.dtype
+    bias: Tensor | None = None
+    softcap: float | None = None
 
-    if len(targets) <= rows or not torch.is_grad_enabled():
-        chunks = map(chunk_log_probs, hidden.split(rows), targets.split(rows))
-        return torch.cat(list(chunks))
-    pairs = zip(hidden.split(rows), targets.split(rows), strict=True)
-    return torch.cat([checkpoint(chunk_log_probs, *pair, use_reentrant=False) for pair in pairs])
+    def log_probs(self, hidden: Tensor, targets: Tensor) -> Tensor:
+        rows = max(1, CHUNK_LOGITS // self.layer.weight.shape[0])
+        if self._is_a_matrix:
+            keep = KEPT_LOGITS if torch.is_grad_enabled() else 0
+            return _MatrixLogProbs.apply(hidden, self.layer.weight, targets, self.dtype, rows, keep)
+
+        def of_chunk(states: Tensor, wanted: Tensor) -> Tensor:
+            return -F.cross_entropy(self._all_logits(states), wanted, reduction="none")
+
+        chunks = zip(hidden.split(rows), targets.split(rows), strict=True)
+        if len(targets) <= rows or not torch.is_grad_enabled():
+            return torch.cat([of_chunk(*chunk) for chunk in chunks])
+        return torch.cat([checkpoint(of_chunk, *chunk, use_reentrant=False) for chunk in chunks])
+
+    def logits(self, hidden: Tensor, targets: Tensor) -> Tensor:
+        """Of the targets alone, which takes only their rows of the matrix."""
+        if self._is_a_matrix:
+            return (hidden.float() * F.embedding(targets, self.layer.weight).float()).sum(1)
+        return self._all_logits(hidden).gather(1, targets[:, None]).squeeze(1)
+
+    @property
+    def _is_a_matrix(self) -> bool:
+        layer = self.layer
+        if type(layer) is not nn.Linear or layer._forward_hooks or layer._forward_pre_hooks:
+            return False
+        return layer.bias is None and self.bias is None and not self.softcap
+
+    def _all_logits(self, hidden: Tensor) -> Tensor:
+        """Anything more than a matrix (an adapter, a bias, a soft cap) goes through the module itself."""
+        logits = self.layer(hidden).float()
+        if self.bias is not None:
+            logits = logits + self.bias
+        return self.softcap * torch.tanh(logits / self.softcap) if self.softcap else logits
 
 
 def _log_softmax(states: Tensor, weight: Tensor) -> Tensor:

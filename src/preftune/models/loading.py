@@ -1,43 +1,63 @@
 """Load the weights that a blueprint describes, for training or as they are."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import nn
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
+import transformers
+from torch import Tensor, nn
 
 from preftune.console import say
 from preftune.errors import PreftuneError
 from preftune.kinds import Role
 from preftune.models.blueprint import Blueprint
 from preftune.models.devices import Compute
-from preftune.models.embeddings import grow_vocabulary, never_trained
+from preftune.models.embeddings import grow_vocabulary, never_trained, resize_vocabulary
 from preftune.models.origin import Origin, loading, unwrap
 from preftune.options.common import ModelOptions
 from preftune.options.training import TrainOptions
 
 
-def load_for_training(blueprint: Blueprint, options: TrainOptions, compute: Compute) -> Any:
-    origin, role = blueprint.origin, blueprint.role
-    if origin.adapter is not None and options.lora_settings:
+class Trainee(NamedTuple):
+    model: Any
+    merged_base: dict[str, Tensor] | None = None
+    """With --merge_adapter, the weights under the new adapter. They exist nowhere on disk."""
+
+
+def check_adapter_options(origin: Origin, options: TrainOptions) -> None:
+    if options.merge_adapter and origin.adapter is None:
+        raise PreftuneError(
+            f"--merge_adapter is given, but {origin.name} is not an adapter.", "Use --use_peft instead."
+        )
+    if origin.adapter is not None and options.lora_settings and not options.merge_adapter:
         raise PreftuneError(
             f"{origin.name} is an adapter, and is continued as it is.",
-            f"Remove --{options.lora_settings[0]}.",
+            f"Remove --{options.lora_settings[0]}, or add --merge_adapter to start a new one.",
         )
+
+
+def load_for_training(blueprint: Blueprint, options: TrainOptions, compute: Compute) -> Trainee:
+    origin, role = blueprint.origin, blueprint.role
+    continued = origin.adapter is not None and not options.merge_adapter
     frozen_base = options.use_peft or origin.adapter is not None
     model, new_modules, added = _load(
-        origin, blueprint, options, compute.dtype if frozen_base else torch.float32
+        origin, blueprint, options, compute.dtype if frozen_base else torch.float32, trainable=True
     )
+    merged_base = None
+    if options.merge_adapter:
+        from preftune.models.adapters import merged
+
+        model = merged(model)
+        merged_base = model.state_dict()
     body = unwrap(model)
 
-    if origin.adapter is not None:
+    if continued:
         if set(added) & set(blueprint.template_ids):
             _require_token_rows(origin)
         model.set_adapter(model.active_adapter)  # unfreezes one that was loaded for inference
-    elif options.use_peft:
+    elif frozen_base:
         from preftune.models.adapters import add_lora
 
-        if origin.live is not None:
+        if origin.live is not None and not options.merge_adapter:
             say(
                 "note",
                 f"the adapter will name {origin.name} as its base, so those must be the weights in memory",
@@ -49,7 +69,9 @@ def load_for_training(blueprint: Blueprint, options: TrainOptions, compute: Comp
                 "note",
                 f"also training the tokens {' '.join(blueprint.tokenizer.convert_ids_to_tokens(new_tokens))}",
             )
-        model = add_lora(body, options, role, new_modules, new_tokens, origin.revision)
+        model = add_lora(
+            body, options, role, new_modules, new_tokens, None if merged_base else origin.revision
+        )
 
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise PreftuneError("all of the model's weights are frozen.", "Unfreeze some, or pass use_peft=True.")
@@ -61,12 +83,12 @@ def load_for_training(blueprint: Blueprint, options: TrainOptions, compute: Comp
     for parameter in model.parameters():
         if parameter.requires_grad:
             parameter.data = parameter.data.float()  # small updates would round away in half precision
-    return model.to(compute.device)
+    return Trainee(model.to(compute.device), merged_base)
 
 
 def load_trained(origin: Origin, blueprint: Blueprint, options: ModelOptions, compute: Compute) -> Any:
     """`origin` may be another model than the blueprint's: a reference, fed the same tokens."""
-    model, new_modules, _ = _load(origin, blueprint, options, compute.dtype)
+    model, new_modules, _ = _load(origin, blueprint, options, compute.dtype, trainable=False)
     if new_modules or (origin.live is not None and _head_is_as_initialised(origin)):
         raise untrained_head(origin)
     return model.to(compute.device)
@@ -95,7 +117,7 @@ def untrained_head(origin: Origin) -> PreftuneError:
 
 
 def _load(
-    origin: Origin, blueprint: Blueprint, options: ModelOptions, dtype: torch.dtype
+    origin: Origin, blueprint: Blueprint, options: ModelOptions, dtype: torch.dtype, *, trainable: bool
 ) -> tuple[Any, list[str], range]:
     """The model, the names of its modules that have no trained weights, and the ids of added tokens."""
     if origin.live is not None:
@@ -105,16 +127,20 @@ def _load(
             )
         return origin.live, [], grow_vocabulary(unwrap(origin.live), blueprint.vocabulary_size)
 
+    size = blueprint.vocabulary_size
     with loading(f"the model {origin.name}"):
         model, new_modules = _from_pretrained(origin, blueprint.role, options, dtype)
-        added = grow_vocabulary(model, blueprint.vocabulary_size)
+        if origin.adapter_tables:  # they fit only at the size that they were saved in
+            resize_vocabulary(model, origin.vocabulary_size)
+        added = range(0) if origin.adapter_tables else grow_vocabulary(model, size)
         if origin.adapter is not None:
-            from peft import PeftModel
+            from preftune.models.adapters import put_on
 
-            model = PeftModel.from_pretrained(
-                model, origin.name, revision=origin.revision, is_trainable=isinstance(options, TrainOptions)
-            )
-            new_modules = _not_in_adapter(new_modules, origin)
+            model = put_on(model, origin, blueprint.role, trainable=trainable)
+            added = added or grow_vocabulary(unwrap(model), size)
+            new_modules = [
+                module for module in new_modules if f"{module}.weight" not in origin.adapter_shapes
+            ]
             if blueprint.role == "reward":
                 model.config.get_text_config().pad_token_id = blueprint.tokenizer.pad_token_id
     return model, new_modules, added
@@ -127,7 +153,7 @@ def _from_pretrained(
     # Only eager attention applies Gemma 2's soft cap.
     soft_capped = getattr(origin.config.get_text_config(), "attn_logit_softcapping", None)
     attention = options.attn_implementation or ("eager" if soft_capped else None)
-    loader = AutoModelForCausalLM if role == "policy" else AutoModelForSequenceClassification
+    loader = getattr(transformers, f"AutoModelFor{origin.auto_class(role)}")
     one_output = {"id2label": {0: "LABEL_0"}, "label2id": {"LABEL_0": 0}, "ignore_mismatched_sizes": True}
     model, report = loader.from_pretrained(
         name,
@@ -141,7 +167,7 @@ def _from_pretrained(
     replaced = [key for key, *_ in report["mismatched_keys"]]
     new_modules = sorted({key.rpartition(".")[0] for key in [*report["missing_keys"], *replaced]})
     in_body = [m for m in new_modules if m.startswith(f"{model.base_model_prefix}.") and ".pooler" not in m]
-    if lacking := new_modules if role == "policy" else in_body:
+    if lacking := in_body if role == "reward" else new_modules:
         raise PreftuneError(
             f"{name} has no weights for {lacking[0]}.", "Give --model a complete language model."
         )
@@ -153,19 +179,10 @@ def _from_pretrained(
     return model, new_modules
 
 
-def _not_in_adapter(modules: list[str], origin: Origin) -> list[str]:
-    from peft.utils import load_peft_weights
-
-    if not modules:
-        return []
-    saved = load_peft_weights(origin.name, device="cpu", revision=origin.revision)
-    return [module for module in modules if not any(key.endswith(f".{module}.weight") for key in saved)]
-
-
 def _require_token_rows(origin: Origin) -> None:
     embedding_saved = any("emb" in name or "wte" in name for name in origin.adapter.modules_to_save or [])
     if not embedding_saved and not getattr(origin.adapter, "trainable_token_indices", None):
         raise PreftuneError(
             f"the adapter {origin.name} cannot learn the chat template's new tokens.",
-            "Start a new adapter from its base, or train on strings.",
+            "Add --merge_adapter to start a new one, or train on strings.",
         )

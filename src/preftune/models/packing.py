@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -62,3 +63,16 @@ def pack(trees: Sequence[Tree], reading: Reading) -> Packed:
 
     positions = np.concatenate([len(segment.prefix) + np.arange(len(segment.own)) for segment in segments])
     return Packed(np.concatenate(runs), positions, segments, np.concatenate(read_at), np.concatenate(targets))
+
+
+def pack_apart(trees: Sequence[Tree]) -> tuple[Packed, Packed, list[Segment]]:
+    """For an encoder-decoder: the sources, the targets, and which targets attend to which source."""
+    nothing = trees[0].prefix[:0]
+    sources = pack([Tree(nothing, (Tokens.of(tree.prefix, scored=False),)) for tree in trees], "first_token")
+    targets = pack([Tree(nothing, tree.branches) for tree in trees], "next_tokens")
+    edges = np.cumsum([0, *(sum(len(branch) - 1 for branch in tree.branches) for tree in trees)])
+    crossings = [
+        Segment(range(start, stop), source.own)
+        for (start, stop), source in zip(pairwise(edges), sources.segments, strict=True)
+    ]
+    return sources, targets, crossings

@@ -49,13 +49,13 @@ def _recomputed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 
 @contextmanager
-def dropout(model: nn.Module, *, everywhere: bool) -> Iterator[None]:
-    """Switch on an adapter's dropout, and the model's own if asked.
+def dropout(model: nn.Module, *, everywhere: bool, in_adapter: bool) -> Iterator[None]:
+    """Switch on the dropout that was asked for. That of a continued adapter counts as the model's own.
 
     Otherwise the model stays in evaluation mode, the one switch that every form of dropout obeys.
     """
     for name, module in model.named_modules():
-        module.training = everywhere or ".lora_dropout" in name
+        module.training = everywhere or (in_adapter and ".lora_dropout" in name)
     try:
         yield
     finally:

@@ -14,6 +14,8 @@ from preftune.models.blueprint import Blueprint
 from preftune.models.devices import Compute
 from preftune.models.families import why_not_fast
 from preftune.models.fast import FastScorer
+from preftune.models.fast_seq2seq import FastSeq2SeqScorer
+from preftune.models.fast_stack import FastStackScorer
 from preftune.models.origin import unwrap
 from preftune.models.plain import PlainScorer
 from preftune.models.scorer import Scorer
@@ -35,7 +37,7 @@ def open_scorer(
         if options.fast_path:
             obstacle = why_not_fast(body)
             if obstacle is None:
-                fast = FastScorer(body, blueprint.role, compute, blueprint.origin.family)
+                fast = _fast_scorer(body, blueprint, compute)
                 obstacle = _disagreement(fast, scorer, _probe_trees(blueprint))
             if obstacle is None:
                 scorer = fast
@@ -51,6 +53,12 @@ def open_scorer(
                     f"using the slower, plain path instead of the fast one: {obstacle}",
                 )
         yield scorer
+
+
+def _fast_scorer(model: Any, blueprint: Blueprint, compute: Compute) -> FastScorer:
+    if blueprint.origin.family == "encoder-decoder":
+        return FastSeq2SeqScorer(model, blueprint.role, compute)
+    return FastStackScorer(model, blueprint.role, compute, blueprint.origin.family)
 
 
 @torch.no_grad()
@@ -70,7 +78,9 @@ def _probe_trees(blueprint: Blueprint) -> list[Tree]:
     """Two trees of unequal shape, so that a leak between rows or branches would show."""
     words = blueprint.tokenizer(_PROBE_TEXT, add_special_tokens=False)["input_ids"]
     ids = np.resize(words, min(16, blueprint.feeder.feeding.max_length)).astype(np.int32)
-    return [
-        Tree(row[:fork], (Tokens.of(row[fork:], scored=True), Tokens.of(row[: len(row) // 4], scored=True)))
-        for row, fork in ((ids, len(ids) // 2), (ids[:0:-1].copy(), len(ids) // 4))
-    ]
+    start = Tokens.of(ids[:1] if blueprint.origin.family == "encoder-decoder" else [], scored=False)
+    trees = []
+    for row, fork in ((ids, len(ids) // 2), (ids[:0:-1].copy(), len(ids) // 4)):
+        answers = (row[-1:], row[1:2]) if blueprint.role == "judge" else (row[fork:], row[: len(row) // 4])
+        trees.append(Tree(row[:fork], tuple(start + Tokens.of(answer, scored=True) for answer in answers)))
+    return trees

@@ -13,9 +13,9 @@ from preftune.models.devices import Compute
 
 class Scores(NamedTuple):
     totals: Tensor
-    """[trees, branches]: a reward, or the summed log-probability of an answer."""
+    """For each branch, in order: a reward, or the summed log-probability of an answer or a verdict."""
     values: Tensor
-    """What was summed, flat and in order: one value for each answer token, or one reward a branch."""
+    """What was summed, flat and in order: a value for each of a policy's answer tokens, else one a branch."""
 
 
 class Scorer(nn.Module):
@@ -29,15 +29,24 @@ class Scorer(nn.Module):
         self.role, self.compute = role, compute
 
     def forward(self, trees: Sequence[Tree]) -> Scores:
-        counts = [count if self.role == "policy" else 1 for tree in trees for count in tree.answer_lengths]
+        score = {"policy": self.log_probs, "reward": self.rewards, "judge": self.label_logits}[self.role]
         with self.compute.autocast():
-            values = (self.log_probs(trees) if self.role == "policy" else self.rewards(trees)).float()
+            values = score(trees).float()
+        if self.role == "judge":  # the two labels share all the probability
+            values = values.view(-1, 2).log_softmax(1).flatten()
+        if self.role != "policy":
+            return Scores(values, values)
+        counts = [count for tree in trees for count in tree.answer_lengths]
         # Padding to a rectangle, unlike index_add, sums in the same order every time on a GPU.
         filled = torch.arange(max(counts), device=values.device) < self.tensor(counts)[:, None]
         per_answer = values.new_zeros(filled.shape).masked_scatter(filled, values)
-        return Scores(per_answer.sum(1).view(len(trees), -1), values)
+        return Scores(per_answer.sum(1), values)
 
     def log_probs(self, trees: Sequence[Tree]) -> Tensor:
+        raise NotImplementedError
+
+    def label_logits(self, trees: Sequence[Tree]) -> Tensor:
+        """For branches that score one token each. Only the difference within each two of them counts."""
         raise NotImplementedError
 
     def rewards(self, trees: Sequence[Tree]) -> Tensor:

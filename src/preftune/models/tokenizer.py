@@ -30,7 +30,8 @@ def load_tokenizer(origin: Origin, given: Any) -> Any:
             tokenizer = AutoTokenizer.from_pretrained(
                 name, revision=revision, trust_remote_code=origin.trust_remote_code
             )
-    if not hasattr(tokenizer, "backend_tokenizer"):
+    by_pieces = origin.family == "encoder-decoder" and hasattr(tokenizer, "sp_model")
+    if not hasattr(tokenizer, "backend_tokenizer") and not by_pieces:
         raise PreftuneError(
             f"{type(tokenizer).__name__} cannot say where in a text its tokens lie.",
             "Give --tokenizer one that has a tokenizer.json.",
@@ -40,16 +41,33 @@ def load_tokenizer(origin: Origin, given: Any) -> Any:
     return tokenizer
 
 
+def _generation_settings(origin: Origin) -> Any:
+    if origin.live is not None:
+        return getattr(origin.live, "generation_config", None)
+    with loading(f"the generation settings of {origin.name}"):
+        name, revision = origin.home_of("generation_config.json")
+        file = find_file(name, "generation_config.json", revision)
+        return GenerationConfig.from_pretrained(file.parent) if file else None
+
+
+def decoder_start_id(origin: Origin) -> int:
+    start = getattr(origin.config, "decoder_start_token_id", None)
+    if start is None:
+        generation = _generation_settings(origin)
+        ids = (getattr(generation, name, None) for name in ("decoder_start_token_id", "bos_token_id"))
+        start = next((index for index in ids if index is not None), None)
+    if start is None:
+        raise PreftuneError(
+            f"{origin.name} does not say which token its decoder starts from.",
+            "Set decoder_start_token_id in its config.json.",
+        )
+    return start
+
+
 def declared_end_ids(origin: Origin, tokenizer: Any) -> list[int]:
     """Every token that the tokenizer or the model says ends a reply, the tokenizer's first."""
-    generation = getattr(origin.live, "generation_config", None)
-    if origin.live is None:
-        with loading(f"the generation settings of {origin.name}"):
-            name, revision = origin.home_of("generation_config.json")
-            if file := find_file(name, "generation_config.json", revision):
-                generation = GenerationConfig.from_pretrained(file.parent)
     ids: list[int] = []
-    for source in (tokenizer, generation, origin.config.get_text_config()):
+    for source in (tokenizer, _generation_settings(origin), origin.config.get_text_config()):
         declared = getattr(source, "eos_token_id", None)
         ids += declared if isinstance(declared, list) else [] if declared is None else [declared]
     # A configuration's default id can be an ordinary word in this vocabulary.

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeAlias
 
+from preftune.console import quote
 from preftune.errors import PreftuneError
 from preftune.options.schema import About, Live
 
@@ -21,6 +22,8 @@ else:
     Location = str
     ModelSource = TokenizerSource = DataSource = str | Live
 
+_FIELDS = ("prompt", "chosen", "rejected", "margin", "completion", "label", "messages", "text", "tools")
+
 
 @dataclass(frozen=True, kw_only=True)
 class ModelOptions:
@@ -30,6 +33,9 @@ class ModelOptions:
         ModelSource,
         About("a hub id, or a model, adapter, run or checkpoint folder", aliases=("model_name_or_path",)),
     ]
+    base_model: Annotated[
+        Location | None, About("the base of an adapter, instead of the one that the adapter names")
+    ] = None
     tokenizer: Annotated[
         TokenizerSource | None,
         About("a tokenizer other than the model's own", aliases=("tokenizer_name", "processing_class")),
@@ -88,12 +94,19 @@ class DataOptions:
     max_length: Annotated[
         int | None,
         About(
-            "tokens of prompt and answer together (default: as trained, else 1024 or the model's limit)",
+            "tokens of prompt and answer together; for an encoder-decoder, of each "
+            "(default: as trained, else 1024 or the model's limit)",
             aliases=("max_seq_length",),
             at_least=4,
         ),
     ] = None
-    overlong: Annotated[Literal["cut", "drop"], About("what happens to a row over --max_length")] = "cut"
+    max_prompt_length: Annotated[
+        int | None, About("tokens of the prompt alone", aliases=("max_source_length",), at_least=1)
+    ] = None
+    max_completion_length: Annotated[
+        int | None, About("tokens of each answer alone", aliases=("max_target_length",), at_least=1)
+    ] = None
+    overlong: Annotated[Literal["cut", "drop"], About("what happens to a row over a limit")] = "cut"
     chat_template: Annotated[
         str | None,
         About(
@@ -110,12 +123,53 @@ class DataOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
-class RecipeOptions:
-    """Recipe"""
+class ColumnOptions:
+    """Columns and languages (default: as the model was trained)"""
 
-    config: Annotated[Location | None, About("a YAML file of options; flags win over it")] = None
+    columns: Annotated[
+        dict[str, str] | None, About('which column is which, as in {"chosen": "good", "rejected": "bad"}')
+    ] = None
+    prompt_template: Annotated[
+        str | None, About("make the prompt from columns, as in 'Q: {question}\\nA:'")
+    ] = None
+    prefixes: Annotated[
+        dict[str, str] | None,
+        About('text before the prompt, by a column\'s value, as in {"en": "Detoxify: "}'),
+    ] = None
+    prefix_column: Annotated[str | None, About("the column that picks the prefix (default: lang)")] = None
+    src_lang: Annotated[
+        str | None, About("for NLLB and M2M100, the prompt's language: a code, or a column as '{lang}'")
+    ] = None
+    tgt_lang: Annotated[str | None, About("the answer's language, likewise (default: the prompt's)")] = None
+    language_codes: Annotated[
+        dict[str, str] | None, About('the model\'s code for each such value, as in {"en": "eng_Latn"}')
+    ] = None
+
+    def check_columns(self) -> None:
+        for name in self.columns or {}:
+            if name not in _FIELDS:
+                raise PreftuneError(
+                    f"--columns has the key {quote(name)}.",
+                    f"The keys are {', '.join(_FIELDS)}; the values are your columns.",
+                )
+        if self.prompt_template not in (None, "{prompt}") and "prompt" in (self.columns or {}):
+            raise PreftuneError(
+                "both --columns and --prompt_template say what the prompt is.",
+                "Take prompt out of --columns, and name its column in the template.",
+            )
 
 
 @dataclass(frozen=True, kw_only=True)
-class CommonOptions(RecipeOptions, DataOptions, ModelOptions):
-    pass
+class RecipeOptions:
+    """Recipe"""
+
+    config: Annotated[
+        Location | None, About("a YAML file of options, or the name of a shipped recipe; flags win over it")
+    ] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class CommonOptions(RecipeOptions, ColumnOptions, DataOptions, ModelOptions):
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.check_columns()

@@ -1,14 +1,25 @@
 """Options of the commands that use a model without training it."""
 
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, Literal
 
-from preftune.options.common import CommonOptions, Location, ModelSource, RecipeOptions
+from preftune.options.common import Location, ModelSource, RecipeOptions
+from preftune.options.judging import JudgeOptions
 from preftune.options.schema import About
 
 
 @dataclass(frozen=True, kw_only=True)
-class InferenceOptions(CommonOptions):
+class UseOptions(JudgeOptions):
+    """Model"""
+
+    as_: Annotated[
+        Literal["judge", "policy"] | None,
+        About("use a language model as a judge, or a judge as a policy (default: as trained)"),
+    ] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class InferenceOptions(UseOptions):
     """Data"""
 
     split: Annotated[
@@ -34,8 +45,9 @@ class EvalOptions(InferenceOptions):
 
     ref_model: Annotated[
         ModelSource | None,
-        About("the reference for a policy's implicit reward, or none (default: where its DPO run began)"),
+        About("the reference for a policy's implicit reward, or none (default: that of its run)"),
     ] = None
+    max_eval_rows: Annotated[int | None, About("measure a random sample of this size", at_least=1)] = None
     json: Annotated[bool, About("print one JSON object")] = False
 
 

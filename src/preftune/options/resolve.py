@@ -11,6 +11,8 @@ from preftune.options.schema import find_option, options_of
 
 T = TypeVar("T")
 
+_SHIPPED = Path(__file__).parent.parent / "recipes"
+
 
 class Setting(NamedTuple):
     name: str
@@ -24,7 +26,7 @@ def resolve(cls: type[T], settings: Iterable[Setting]) -> T:
     options = options_of(declared)
     given = _parse(cls, settings)
     recipe = given.pop("config", None)
-    values = _parse(cls, read_recipe(Path(recipe).expanduser())) if recipe else {}
+    values = _parse(cls, read_recipe(_find_recipe(recipe))) if recipe else {}
     if "config" in values:
         raise PreftuneError(f"{recipe} names another recipe.", "Put all the options in one file.")
     for name in given:
@@ -44,10 +46,38 @@ def _parse(cls: type, settings: Iterable[Setting]) -> dict[str, Any]:
         value = option.parse(raw, where)
         if option.name in values and values[option.name] != value:
             raise PreftuneError(
-                f"{where}--{option.name} is given twice, with different values.", "Keep one of them."
+                f"{where}{option.flag} is given twice, with different values.", "Keep one of them."
             )
         values[option.name] = value
     return values
+
+
+def _find_recipe(name: str) -> Path:
+    """A file, or else the name of a recipe that comes with the package."""
+    path = Path(name).expanduser()
+    if path.is_file() or path.suffix or len(path.parts) > 1:
+        return path
+    shipped = {recipe.stem: recipe for recipe in sorted(_SHIPPED.glob("*.yaml"))}
+    if name not in shipped:
+        raise PreftuneError(
+            f"there is no recipe {name}.", f"Give a YAML file, or one of {', '.join(shipped)}."
+        )
+    return shipped[name]
+
+
+def _keep_names_as_written(node: yaml.Node, path: Path) -> None:
+    """Within a list or as a key, `no` is Norwegian or a label, not false."""
+    names = [item[0] if isinstance(item, tuple) else item for item in node.value if not isinstance(item, str)]
+    seen = set()
+    for name in names:
+        if isinstance(name, yaml.ScalarNode):
+            name.tag = yaml.SafeLoader.DEFAULT_SCALAR_TAG
+            if name.value in seen and isinstance(node, yaml.MappingNode):
+                raise PreftuneError(
+                    f"{path}, line {name.start_mark.line + 1}: {name.value} is given twice.",
+                    "Keep one of them.",
+                )
+            seen.add(name.value)
 
 
 def read_recipe(path: Path) -> list[Setting]:
@@ -58,6 +88,8 @@ def read_recipe(path: Path) -> list[Setting]:
         root = loader.get_single_node()
         if not isinstance(root, yaml.MappingNode):
             raise PreftuneError(f"{path} holds no options.", remedy)
+        for _, value in root.value:
+            _keep_names_as_written(value, path)
         return [
             Setting(
                 str(key.value),

@@ -41,6 +41,11 @@ class Option:
     section: str
 
     @property
+    def flag(self) -> str:
+        """A name that Python reserves ends in an underscore there, but not here."""
+        return "--" + self.name.removesuffix("_")
+
+    @property
     def required(self) -> bool:
         return self.default is dataclasses.MISSING
 
@@ -60,7 +65,7 @@ class Option:
             return self._convert(os.fspath(value) if isinstance(value, os.PathLike) else value)
         except ValueError:
             raise PreftuneError(
-                f"{where}--{self.name} is {quote(value)}.", f"Give {self._expected()}."
+                f"{where}{self.flag} is {quote(value)}.", f"Give {self._expected()}."
             ) from None
 
     def _convert(self, value: Any) -> Any:
@@ -81,8 +86,10 @@ class Option:
                 return [word.strip() for item in items for word in item.split(",") if word.strip()]
         if get_origin(kind) is dict:
             mapping = json.loads(value) if isinstance(value, str) else value
-            if isinstance(mapping, dict):
+            if isinstance(mapping, dict) and get_args(kind)[1] is not str:
                 return mapping
+            if isinstance(mapping, dict) and all(isinstance(item, str) for item in mapping.values()):
+                return {str(key): item for key, item in mapping.items()}
         raise ValueError
 
     def _choose(self, value: Any) -> str:
@@ -112,13 +119,14 @@ class Option:
         kind = get_origin(self.kinds[0]) or self.kinds[0]
         bounds = {"at least": self.about.at_least, "above": self.about.above, "below": self.about.below}
         limits = " and ".join(f"{word} {bound:.10g}" for word, bound in bounds.items() if bound is not None)
+        example = '"text"' if self.kinds[0] == dict[str, str] else "true"
         noun = {
             bool: "true or false",
             int: "a whole number",
             float: "a number",
             list: "one or more names",
-            dict: 'a JSON object, such as {"key": true}',
-        }.get(kind, "a name or a path")
+            dict: f'a JSON object, such as {{"key": {example}}}',
+        }.get(kind, "a name or a path" if Live in self.kinds else "text (in a recipe, within quotes)")
         return f"{noun}, {limits}" if limits else noun
 
 
@@ -140,7 +148,7 @@ def find_option(cls: type, name: str, where: str = "") -> Option:
     known = {
         spelling: option
         for option in options_of(cls).values()
-        for spelling in (option.name, *option.about.aliases)
+        for spelling in (option.name, option.flag[2:], *option.about.aliases)
     }
     spelling = name.strip().replace("-", "_")
     if spelling in known:
@@ -148,5 +156,5 @@ def find_option(cls: type, name: str, where: str = "") -> Option:
     guess = nearest(spelling.lower(), known)
     raise PreftuneError(
         f"{where}unknown option --{name}.",
-        f"Did you mean --{known[guess].name}?" if guess else "The command's --help lists its options.",
+        f"Did you mean {known[guess].flag}?" if guess else "The command's --help lists its options.",
     )

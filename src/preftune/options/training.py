@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Annotated, Literal
 
 from preftune.errors import PreftuneError
-from preftune.options.common import CommonOptions, DataSource, Location
+from preftune.options.common import CommonOptions, DataSource, Location, ModelSource
 from preftune.options.schema import About
 
 _DEFAULT_BATCH_SIZE = 8
@@ -32,6 +32,10 @@ class SplitOptions:
         ),
     ] = None
     split_by: Annotated[str | None, About("a column whose rows stay on one side of that split")] = None
+    max_eval_rows: Annotated[
+        int | None,
+        About("evaluate on a random sample of this size", aliases=("max_eval_samples",), at_least=1),
+    ] = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +43,9 @@ class LoraOptions:
     """LoRA"""
 
     use_peft: Annotated[bool, About("train a LoRA adapter instead of all weights")] = False
+    merge_adapter: Annotated[
+        bool, About("fold the adapter that --model names into its base, and train a new one")
+    ] = False
     lora_r: Annotated[int, About("rank", at_least=1)] = 16
     lora_alpha: Annotated[int, About("the adapter is scaled by alpha / rank", at_least=1)] = 32
     lora_dropout: Annotated[float, About("dropout on the adapter's input", at_least=0, below=1)] = 0.0
@@ -54,6 +61,15 @@ class LoraOptions:
         """The LoRA options that were moved from their defaults."""
         names = [name for name in LoraOptions.__annotations__ if name.startswith("lora_")]
         return [name for name in names if getattr(self, name) != getattr(LoraOptions, name)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReferenceOptions:
+    """Reference"""
+
+    ref_model: Annotated[
+        ModelSource | None, About("the model to stay close to (default: --model as it is at the start)")
+    ] = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -158,7 +174,7 @@ class TrainOptions(OutputOptions, OptimizerOptions, LoraOptions, SplitOptions, C
                 f"--gradient_accumulation_steps is {self.rows_per_update}.",
                 "Give either --batch_size or the other two.",
             )
-        if self.lora_settings and not self.use_peft:
+        if self.lora_settings and not (self.use_peft or self.merge_adapter):
             raise PreftuneError(f"--{self.lora_settings[0]} is given, but LoRA is off.", "Add --use_peft.")
         for action in ("eval", "save"):
             strategy = getattr(self, f"{action}_strategy")

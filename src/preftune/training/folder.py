@@ -11,10 +11,11 @@ from typing import Any
 import yaml
 
 from preftune.errors import PreftuneError
+from preftune.models.record import MERGED_BASE
 
 _WRITTEN_BY_A_RUN = re.compile(
     r"config\.(yaml|json)|metrics\.jsonl|(summary|preftune|generation_config)\.json|README\.md|checkpoints"
-    r"|(adapter_|tokenizer|chat_template|model[-.]|vocab\.|merges\.|special_tokens|added_tokens).*"
+    r"|(adapter_|tokenizer|chat_template|model[-.]|vocab\.|merges\.|spiece\.|sentencepiece\.|special_tokens|added_tokens).*"
 )
 
 
@@ -45,7 +46,7 @@ def require_writable(path: Path, flag: str) -> None:
 
 
 class RunFolder:
-    def __init__(self, pattern: str, model: Any, data: Any) -> None:
+    def __init__(self, pattern: str, model: Any, data: Any, *, with_base: bool = False) -> None:
         """Check the place, but write nothing yet: a run that is refused leaves no trace."""
         fillings = {
             "model": short_name(model, "model"),
@@ -55,6 +56,7 @@ class RunFolder:
         self.path = Path(
             re.sub(r"\{(model|data|time)\}", lambda match: fillings[match[1]], pattern)
         ).expanduser()
+        self._also_written = [MERGED_BASE] if with_base else []
         self._require_unused()
 
     def claim(self, recipe: dict[str, Any], comment: str) -> None:
@@ -76,7 +78,9 @@ class RunFolder:
     def _require_unused(self) -> None:
         require_writable(self.path, "--output_dir")
         names = sorted(entry.name for entry in self.path.iterdir()) if self.path.exists() else []
-        if clashes := [name for name in names if _WRITTEN_BY_A_RUN.fullmatch(name)]:
+        if clashes := [
+            name for name in names if _WRITTEN_BY_A_RUN.fullmatch(name) or name in self._also_written
+        ]:
             holds = "a run" if {"config.yaml", "metrics.jsonl"} <= set(names) else clashes[0]
             raise PreftuneError(
                 f"{self.path} already holds {holds}.", "Choose another --output_dir, or move it away."

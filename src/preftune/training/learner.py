@@ -1,10 +1,9 @@
 """One update: passes cut by tokens, a loss normalised over all of them, one optimizer step."""
 
 import math
-from collections import Counter
 from collections.abc import Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,49 +11,15 @@ from accelerate import Accelerator
 from torch import Tensor
 from transformers import get_scheduler
 
-from preftune.data.feeding import Item
+from preftune.data.trees import Item
 from preftune.errors import NotFinite
 from preftune.evaluation.figures import batch_of
-from preftune.methods.base import Losses, Method
-from preftune.models.passes import cut_into_passes, name_rows
+from preftune.methods.base import Method
+from preftune.models.passes import cut_into_passes, name_rows, score_trees
 from preftune.models.patches import dropout
 from preftune.models.scorer import Scorer
 from preftune.training.plan import Plan
-
-
-@dataclass
-class Tally:
-    """Sums, so that means come out the same however the rows were divided."""
-
-    sums: Counter[str] = field(default_factory=Counter)
-    weight: int = 0
-    rows: int = 0
-
-    @classmethod
-    def of(cls, parts: Sequence[Losses], weight: int) -> "Tally":
-        names = ["loss", *parts[0].figures]
-        values = torch.cat(
-            [torch.stack([part.loss, *part.figures.values()]).detach() for part in parts], dim=1
-        )
-        return cls(
-            Counter(dict(zip(names, values.cpu().double().sum(1).tolist(), strict=True))),
-            weight,
-            values.shape[1],
-        )
-
-    def add(self, other: "Tally") -> None:
-        self.sums.update(other.sums)
-        self.weight += other.weight
-        self.rows += other.rows
-
-    def means(self) -> dict[str, float]:
-        return {
-            name: total / (self.weight if name == "loss" else self.rows) for name, total in self.sums.items()
-        }
-
-
-def total_weight(method: Method, items: Sequence[Item]) -> int:
-    return sum(method.weight(item.tree.answer_lengths) for item in items)
+from preftune.training.tally import Tally, total_weight
 
 
 class Learner:
@@ -84,15 +49,15 @@ class Learner:
         """Raises NotFinite before any weight has changed."""
         method, weight = self._method, total_weight(self._method, items)
         passes = cut_into_passes([item.tree for item in items], self.scorer)
+        aside = self._aside(items, reference)
         parts = []
-        with dropout(self.scorer, everywhere=not method.disable_dropout):
+        with dropout(self.scorer, everywhere=not method.disable_dropout, in_adapter=method.lora_dropout > 0):
             for rows in passes:
                 with nullcontext() if rows is passes[-1] else self._accelerator.no_sync(self._wrapped):
                     part = [items[row] for row in rows]
-                    scores = self._wrapped([item.tree for item in part]).totals
-                    parts.append(
-                        method.losses(batch_of(part, scores, None if reference is None else reference[rows]))
-                    )
+                    scores = self._wrapped([item.tree for item in part]).totals.view(len(part), -1)
+                    batch = batch_of(part, scores, None if reference is None else reference[rows])
+                    parts.append(method.losses(replace(batch, aside=aside)))
                     self._accelerator.backward(self._scaler.scale(parts[-1].loss.sum() / weight))
 
         tally = Tally.of(parts, weight)
@@ -115,3 +80,13 @@ class Learner:
         self._optimizer.zero_grad()
         self._schedule.step()
         return tally, {"grad_norm": None if overflow else norm, "learning_rate": rate}
+
+    def _aside(self, items: Sequence[Item], reference: Tensor | None) -> Tensor | None:
+        """Scored for the whole update before any of its passes, so that each of them sees the same."""
+        asides = [item.aside for item in items if item.aside]
+        if not asides:
+            return None
+        scores = score_trees(self.scorer, asides)
+        if reference is not None:
+            scores -= reference[:, -scores.shape[1] :]
+        return scores.to(self.scorer.compute.device)

@@ -3,9 +3,11 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import count, islice
 
 import numpy as np
+from numpy.typing import NDArray
 
 from preftune.options.training import TrainOptions
 
@@ -42,6 +44,10 @@ class Plan:
         )
         return islice(batches, self.steps)
 
+    def coins(self, step: int, rows: list[int]) -> list[bool]:
+        """For each row, a toss that is new in every epoch. Half of an epoch's come up true."""
+        return _coins(self.options.seed, (step - 1) // self.steps_per_epoch, self.rows)[rows].tolist()
+
     def rows_seen(self) -> list[int]:
         return sorted(row for rows in islice(self.updates(), self.steps_per_epoch) for row in rows)
 
@@ -67,3 +73,9 @@ class Plan:
 
     def _in_steps(self, amount: float) -> int:
         return math.ceil(amount * self.steps if amount < 1 else amount)
+
+
+@lru_cache(maxsize=1)
+def _coins(seed: int, epoch: int, rows: int) -> NDArray[np.bool_]:
+    generator = np.random.default_rng([seed, epoch, 1])
+    return (generator.permutation(rows) + generator.integers(2)) % 2 == 1

@@ -1,9 +1,10 @@
 """The options as a run resolved them: `config.yaml`, from which the run can be repeated."""
 
-from dataclasses import fields, replace
+from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
+from preftune.data.columns import Columns
 from preftune.methods.base import Method
 from preftune.models.blueprint import Blueprint
 from preftune.models.devices import Compute
@@ -11,10 +12,10 @@ from preftune.models.devices import Compute
 M = TypeVar("M", bound=Method)
 
 _LORA_RATE_FACTOR = 10
-_PATHS = ("model", "tokenizer", "data", "eval_data", "chat_template")
+_PATHS = ("model", "base_model", "ref_model", "tokenizer", "data", "eval_data", "chat_template")
 
 
-def resolved(method: M, blueprint: Blueprint, compute: Compute, output_dir: Path) -> M:
+def resolved(method: M, blueprint: Blueprint, columns: Columns, compute: Compute, output_dir: Path) -> M:
     """Fill in what depended on the model, the device or the time."""
     feeding = blueprint.feeder.feeding
     lora = method.use_peft or blueprint.origin.adapter is not None
@@ -29,11 +30,15 @@ def resolved(method: M, blueprint: Blueprint, compute: Compute, output_dir: Path
         "bf16": False,
         "fp16": False,
         "max_batch_tokens": compute.max_batch_tokens,
-        "max_length": feeding.max_length,
         "chat_template": method.chat_template or ("auto" if feeding.strings_as_turns else "none"),
-        "chat_template_kwargs": feeding.chat_template_kwargs or None,
-        "split_special_tokens": feeding.split_special_tokens,
+        "columns": columns.names or None,
+        "prompt_template": columns.prompt_template or method.prompt_template,
+        "prefixes": columns.prefixes or method.prefixes,
+        "prefix_column": columns.prefix_column if columns.prefixes else None,
     }
+    for name, value in asdict(feeding).items():
+        if hasattr(method, name):
+            changes[name] = getattr(method, name) if value == {} else value
     return replace(method, **changes)
 
 
@@ -56,4 +61,7 @@ def as_recipe(method: Method) -> tuple[dict[str, Any], str]:
 def changed_options(method: Method, recipe: dict[str, Any]) -> str:
     """The options that differ from their defaults, one a line."""
     defaults = {field.name: field.default for field in fields(method)}
-    return "\n".join(f"{name}: {value}" for name, value in recipe.items() if value != defaults[name])
+    changed = {
+        name: str(value).replace("\n", "\\n") for name, value in recipe.items() if value != defaults[name]
+    }
+    return "\n".join(f"{name}: {value}" for name, value in changed.items())

@@ -2,6 +2,7 @@
 
 import platform
 from contextlib import ExitStack
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -9,16 +10,19 @@ from typing import Any
 from accelerate.utils import set_seed
 
 from preftune.console import count, say
-from preftune.data.feeding import Item
+from preftune.data.columns import Columns
 from preftune.data.splits import Split
+from preftune.data.trees import Item
 from preftune.methods.base import Method
 from preftune.models.blueprint import Blueprint, draw_up
 from preftune.models.devices import choose_compute
-from preftune.models.loading import load_for_training
-from preftune.models.origin import locate, require_role, unwrap
+from preftune.models.loading import check_adapter_options, load_for_training
+from preftune.models.origin import Origin, locate, locate_model, require_role, unwrap
 from preftune.models.patches import checkpointed
 from preftune.models.probe import open_scorer
 from preftune.models.record import Record
+from preftune.models.reference import open_reference
+from preftune.options.training import ReferenceOptions
 from preftune.training import loop
 from preftune.training.card import model_card
 from preftune.training.folder import Run, RunFolder
@@ -26,26 +30,33 @@ from preftune.training.learner import Learner
 from preftune.training.plan import Plan
 from preftune.training.recipe import as_recipe, changed_options, resolved
 from preftune.training.runtime import accelerated, check_runtime
-from preftune.training.saving import save_checkpoint, save_model
+from preftune.training.saving import Saver
 from preftune.version import FORMAT_VERSION, __version__
 
 
 def run(method: Method, train: Split, held_out: Split | None, folder: RunFolder) -> Run:
     check_runtime(method)
-    origin = locate(method.model, method.model_revision, method.trust_remote_code)
-    require_role(origin, method.role)
+    origin = locate_model(method)
+    require_role(origin, method.role, merging=method.merge_adapter)
+    check_adapter_options(origin, method)
+    named_reference = _named_reference(method)
     forms = train.forms | (held_out.forms if held_out else set())
     blueprint = draw_up(origin, method.role, method, forms=forms, training=True)
     items = _encode(method, blueprint, train, training=True)
     held_out_items = _encode(method, blueprint, held_out, training=False) if held_out else []
 
     compute = choose_compute(method)
-    method = resolved(method, blueprint, compute, folder.path)
+    method = resolved(method.fitted(items), blueprint, train.columns, compute, folder.path)
     recipe, comment = as_recipe(method)
     say("options", changed_options(method, recipe))
+    plan, reference = Plan(method, len(items)), None
+    if named_reference:  # before the policy is loaded, so that the two are never in memory together
+        with open_reference(named_reference, blueprint, method, compute) as other:
+            reference = loop.score_reference(other, plan, items, held_out_items)
+        del other
     set_seed(method.seed)
-    model = load_for_training(blueprint, method, compute)
-    tokenizer, record, plan = blueprint.tokenizer, _record(method, blueprint), Plan(method, len(items))
+    model, merged_base = load_for_training(blueprint, method, compute)
+    saver = Saver(model, blueprint, _record(method, blueprint, named_reference or origin, train.columns))
 
     with ExitStack() as stack:
         scorer = stack.enter_context(open_scorer(model, blueprint, method, compute))
@@ -54,6 +65,9 @@ def run(method: Method, train: Split, held_out: Split | None, folder: RunFolder)
         accelerator = stack.enter_context(accelerated(method, method.run_name or folder.path.name, recipe))
         learner = Learner(method, scorer, plan, accelerator)
         folder.claim(recipe, comment)
+        if merged_base:
+            saver.save_base(merged_base, folder.path)
+            del merged_base
         trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
         say(
             "model",
@@ -67,10 +81,10 @@ def run(method: Method, train: Split, held_out: Split | None, folder: RunFolder)
             accelerator.log(figures, step=figures["step"])
 
         def checkpoint(step: int) -> Path:
-            return save_checkpoint(model, tokenizer, record, folder.checkpoint(step))
+            return saver.checkpoint(folder.checkpoint(step))
 
-        outcome = loop.train(method, learner, plan, items, held_out_items, log, checkpoint)
-        save_model(model, tokenizer, record, folder.path)
+        outcome = loop.train(method, learner, plan, items, held_out_items, reference, log, checkpoint)
+        saver.save(folder.path)
 
     summary = {
         "format_version": FORMAT_VERSION,
@@ -91,7 +105,7 @@ def run(method: Method, train: Split, held_out: Split | None, folder: RunFolder)
     (folder.path / "README.md").write_text(card, encoding="utf-8")
     # Passed to a later call, the object now leads to its tokenizer and record, and to its own weights.
     model.name_or_path = str(folder.path.resolve())
-    return Run(folder.path, summary, model, tokenizer)
+    return Run(folder.path, summary, model, blueprint.tokenizer)
 
 
 def _encode(method: Method, blueprint: Blueprint, split: Split, *, training: bool) -> list[Item]:
@@ -103,19 +117,23 @@ def _encode(method: Method, blueprint: Blueprint, split: Split, *, training: boo
         training=training,
     )
     split.ledger.report("train" if training else "eval")
-    return items
+    return method.arrange(items, blueprint.feeder)
 
 
-def _record(method: Method, blueprint: Blueprint) -> Record:
-    origin = blueprint.origin
+def _named_reference(method: Method) -> Origin | None:
+    if not isinstance(method, ReferenceOptions) or method.ref_model in (None, method.model):
+        return None
+    return locate(method.ref_model, None, method.trust_remote_code)
+
+
+def _record(method: Method, blueprint: Blueprint, reference: Origin, columns: Columns) -> Record:
+    record = Record(method.name, blueprint.feeder.feeding, method.ranking, columns=columns)
     # A model in memory may differ from the one that it was loaded from.
-    named = method.needs_reference and origin.live is None
-    return Record(
-        method.name,
-        blueprint.feeder.feeding,
-        method.ranking,
-        reference=origin.name if named else None,
-        reference_revision=origin.revision if named else None,
+    if not method.needs_reference or reference.live is not None:
+        return record
+    base = None if reference.adapter is None else reference.weights[0]
+    return replace(
+        record, reference=reference.name, reference_revision=reference.revision, reference_base=base
     )
 
 

@@ -1,42 +1,65 @@
 """Write a model so that plain transformers or PEFT loads it."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
 from transformers import GenerationConfig
 
+from preftune.models.blueprint import Blueprint
 from preftune.models.origin import unwrap
-from preftune.models.record import Record
+from preftune.models.record import MERGED_BASE, Record
 
 
-def save_model(model: Any, tokenizer: Any, record: Record, folder: Path) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    body = unwrap(model)
-    # An adapter holds the rows of the tokens that it trains. PEFT would add the whole embedding.
-    options = {} if model is body else {"save_embedding_layers": False}
-    with _generation_settings_saved_apart(body, folder) if body.can_generate() else nullcontext():
-        model.save_pretrained(folder, **options)
-    tokenizer.save_pretrained(folder)
-    record.write(folder)
+@dataclass
+class Saver:
+    model: Any
+    blueprint: Blueprint
+    record: Record
+    _has_own_base: bool = False
+
+    def save(self, folder: Path) -> None:
+        # An adapter holds the rows of the tokens that it trains. PEFT would add the whole embedding,
+        # which is needed only if the adapter came with one.
+        tables = bool(self.blueprint.origin.adapter_tables) and not self._has_own_base
+        options = {} if self.model is unwrap(self.model) else {"save_embedding_layers": tables}
+        self._write(self.model, folder, **options)
+        self.record.write(folder)
+
+    def checkpoint(self, folder: Path) -> Path:
+        """The folder appears whole or not at all."""
+        if not folder.exists():
+            unfinished = folder.with_name(f".{folder.name}.unfinished")
+            self.save(unfinished)
+            unfinished.rename(folder)
+        return folder
+
+    def save_base(self, weights: dict[str, Tensor], run_folder: Path) -> None:
+        """Keep the merged model that the new adapter is put on, and make the adapter name it."""
+        folder = run_folder.resolve() / MERGED_BASE
+        self._write(unwrap(self.model), folder, state_dict=weights)
+        self.model.active_peft_config.base_model_name_or_path = str(folder)
+        self._has_own_base = True
+
+    def _write(self, model: Any, folder: Path, **options: Any) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        with _generation_settings_saved_apart(unwrap(model), folder):
+            model.save_pretrained(folder, **options)
+        self.blueprint.tokenizer.save_pretrained(folder)
 
 
 @contextmanager
 def _generation_settings_saved_apart(model: Any, folder: Path) -> Iterator[None]:
     """PEFT does not save them, and transformers fails on saving some that it loads."""
+    if not model.can_generate():
+        yield
+        return
     settings, model.generation_config = model.generation_config, GenerationConfig()
     try:
         yield
     finally:
         model.generation_config = settings
     settings.to_json_file(folder / "generation_config.json")
-
-
-def save_checkpoint(model: Any, tokenizer: Any, record: Record, folder: Path) -> Path:
-    """The folder appears whole or not at all."""
-    if not folder.exists():
-        unfinished = folder.with_name(f".{folder.name}.unfinished")
-        save_model(model, tokenizer, record, unfinished)
-        unfinished.rename(folder)
-    return folder

@@ -1,0 +1,135 @@
+"""Which column is which, and how the prompt is made from a row."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+from preftune.console import quote
+from preftune.data.examples import Example, Row
+from preftune.data.fields import read_text
+from preftune.data.placeholders import Form
+from preftune.data.transcripts import find_turns
+from preftune.errors import BadRow, PreftuneError, nearest
+from preftune.options.common import ColumnOptions
+
+
+def plain(column: object) -> str:
+    """Letter case and stray spaces in a header mean nothing."""
+    return str(column).strip().lower()
+
+
+def column_value(row: Row, name: str) -> Any:
+    return next((value for column, value in row.values.items() if plain(column) == plain(name)), None)
+
+
+def cell_text(row: Row, name: str) -> str:
+    """A value that is to stand within a text."""
+    value = column_value(row, name)
+    text = read_text(name, str(value) if isinstance(value, int | float) and value == value else value)
+    if not isinstance(text, str):
+        raise BadRow(f"{name} is a list, so it cannot stand within a text.", "Use a column of text")
+    return text
+
+
+@dataclass(frozen=True)
+class Columns:
+    """Saved with a model, so that later commands make its prompts the same way."""
+
+    names: dict[str, str] = field(default_factory=dict)
+    """For a field of the plain layouts, the column that holds it."""
+    prompt_template: str | None = None
+    prefixes: dict[str, str] = field(default_factory=dict)
+    prefix_column: str = "lang"
+
+    @classmethod
+    def of(cls, options: ColumnOptions, saved: Self | None, present: Collection[str]) -> Self:
+        """What was asked for, and else how the model was trained, as far as this data allows."""
+        saved = saved or cls()
+        if options.prompt_template is not None or options.prefixes is not None:
+            template = None if options.prompt_template == "{prompt}" else options.prompt_template
+            saved = replace(saved, prompt_template=template, prefixes=options.prefixes or {})
+        fitting = {
+            name: column
+            for name, column in saved.names.items()
+            if name not in present and plain(column) in present
+            if (not saved.prompt_template if name == "prompt" else options.columns is None)
+        }
+        if options.prefix_column and not saved.prefixes:
+            raise PreftuneError("--prefix_column is given, but there are no prefixes.", "Add --prefixes.")
+        return replace(
+            saved,
+            names=fitting | (options.columns or {}),
+            prefix_column=options.prefix_column or saved.prefix_column,
+        )
+
+    @property
+    def makes_prompt(self) -> bool:
+        return bool(self.prompt_template or self.prefixes)
+
+    @property
+    def prompt_columns(self) -> list[str]:
+        """The columns that the template and the prefix read."""
+        templated = Form.of(self.prompt_template).names if self.prompt_template else []
+        return [plain(name) for name in (*templated, *([self.prefix_column] if self.prefixes else []))]
+
+    def column_of(self, name: str) -> str:
+        return plain(self.names.get(name, name))
+
+    def fields(self, present: list[str], where: str) -> list[str]:
+        """The fields that rows with these columns give."""
+        for column in map(plain, self.names.values()):
+            _require(column, present, where, "--columns names", "Correct --columns.")
+        for column in self.prompt_columns:
+            remedy = "Add the column, or pass --prompt_template '{prompt}' to take the prompt as it is."
+            _require(column, present, where, "the prompt is made from", remedy)
+        fields = [*self.names, *(["prompt"] if self.prompt_template else []), *present]
+        if self.prefixes and "prompt" not in fields:
+            raise PreftuneError(
+                f"{where}: there is no prompt to put a prefix before.",
+                """Name its column, as in --columns '{"prompt": "source"}'.""",
+            )
+        return list(dict.fromkeys(fields))
+
+    def value(self, row: Row, name: str) -> Any:
+        if name == "prompt" and self.prompt_template:
+            return Form.of(self.prompt_template).fill(lambda column: cell_text(row, column))
+        column = self.column_of(name)
+        if sum(plain(header) == column for header in row.values) > 1:
+            raise BadRow(f"two columns are named {column}.", "Rename one of them")
+        return column_value(row, column)
+
+    def prefixed(self, example: Example) -> Example:
+        """Of a dialogue, the last user turn takes the prefix."""
+        prompt = example.prompt
+        key = cell_text(example.row, self.prefix_column).strip()
+        if key not in self.prefixes:
+            raise BadRow(
+                f"{self.prefix_column} is {quote(key)}, which has no prefix.",
+                f"Add it to --prefixes (which has {', '.join(self.prefixes)})",
+            )
+        if isinstance(prompt, str):
+            asked = [turn for turn in find_turns(prompt + "\n\nAssistant:") if turn.role == "user"]
+            start = len(prompt) - len(prompt[asked[-1].content_start :].lstrip()) if asked else 0
+            return replace(example, prompt=prompt[:start] + self.prefixes[key] + prompt[start:])
+        last = max((index for index, turn in enumerate(prompt) if turn["role"] == "user"), default=None)
+        if last is None:
+            raise BadRow("the prompt has no user turn to take the prefix.", "Add one")
+        turn = prompt[last] | {"content": self.prefixes[key] + prompt[last]["content"]}
+        return replace(example, prompt=[*prompt[:last], turn, *prompt[last + 1 :]])
+
+    def __str__(self) -> str:
+        parts = [f"{name} is {column}" for name, column in self.names.items()]
+        if self.prompt_template:
+            parts.append(f"prompt is {quote(self.prompt_template)}")
+        if self.prefixes:
+            parts.append(f"a prefix by {self.prefix_column}")
+        return "; ".join(parts)
+
+
+def _require(column: str, present: list[str], where: str, user: str, remedy: str) -> None:
+    if column not in present:
+        guess = nearest(column, present)
+        raise PreftuneError(
+            f"{where}: {user} {quote(column)}, but the columns are {quote(present, 200)}.",
+            f"Did you mean {quote(guess)}? {remedy}" if guess else remedy,
+        )

@@ -1,0 +1,1 @@
+"""One feeder for each way in which a model reads a row."""

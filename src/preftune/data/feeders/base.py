@@ -1,0 +1,93 @@
+"""Examples in, token trees out. The subclasses decide what each kind of model sees."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+import numpy as np
+
+from preftune.data import transcripts
+from preftune.data.columns import column_value
+from preftune.data.examples import Example, Text
+from preftune.data.feeding import Feeding
+from preftune.data.ledger import Ledger
+from preftune.data.spelling import SpellingCheck
+from preftune.data.trees import Item, Tokens, Tree
+from preftune.data.vocabulary import Vocabulary
+
+
+class Drop(Exception):
+    """Carries the ledger's reason for leaving a row out."""
+
+
+class Feeder(ABC):
+    templates_strings = False
+    """Whether plain strings go through a chat template."""
+
+    def __init__(self, vocabulary: Vocabulary, feeding: Feeding) -> None:
+        self.vocabulary, self.feeding = vocabulary, feeding
+
+    def encode(
+        self, examples: list[Example], ledger: Ledger, *, drop_overlong: bool = False, training: bool = False
+    ) -> list[Item]:
+        """Outside `training`, rows that could teach nothing are kept: an equal pair is a tie."""
+        spelling = SpellingCheck(self.vocabulary.unknown_id)
+        items = []
+        for example in examples:
+            notes = _oddities(example)
+            with ledger.reading(example.row):
+                try:
+                    item = self._item(example, notes, spelling)
+                    if drop_overlong and notes & {"prompt_cut", "answer_cut"}:
+                        raise Drop("overlong")
+                    if training:
+                        self._require_a_lesson(item)
+                except Drop as drop:
+                    ledger.drop(
+                        example.row, "overlong" if drop_overlong and str(drop) == "no_room" else str(drop)
+                    )
+                    continue
+                items.append(item)
+                for note in sorted(notes):
+                    ledger.note(example.row, note)
+        spelling.conclude(ledger)
+        ledger.require_rows()
+        return items
+
+    def graft(self, tree: Tree, answer: Tokens) -> Tree:
+        """The tree's prompt with another answer, cut to the room that the prompt leaves."""
+        return Tree(tree.prefix, (answer[: self.feeding.max_length - len(tree.prefix)],))
+
+    @abstractmethod
+    def _item(self, example: Example, notes: set[str], spelling: SpellingCheck) -> Item:
+        """Adds to `notes` whatever it cuts or leaves out."""
+
+    def _defused(self, value: Any, notes: set[str]) -> Any:
+        defused = self.vocabulary.defuse(value) if self.feeding.split_special_tokens else value
+        if defused != value:
+            notes.add("quoted_control_token")
+        return defused
+
+    def _tells_apart(self, item: Item) -> bool:
+        first, *others = item.tree.branches
+        return not all(np.array_equal(first.ids, other.ids) for other in others)
+
+    def _require_a_lesson(self, item: Item) -> None:
+        answers = item.example.answers
+        if len(answers) > 1 and not self._tells_apart(item):
+            raise Drop("identical" if all(answer == answers[0] for answer in answers) else "identical_tokens")
+        if not item.example.prompt and not any(answers):
+            raise Drop("empty")
+
+
+def calls_tools(answer: Text) -> bool:
+    return not isinstance(answer, str) and any(turn.get("tool_calls") for turn in answer)
+
+
+def _oddities(example: Example) -> set[str]:
+    notes = set()
+    for answer in example.answers:
+        if not transcripts.last_reply(example.prompt, answer) and not calls_tools(answer):
+            notes.add("empty_answer")
+    if not example.prompt and column_value(example.row, "prompt") is not None:
+        notes.add("empty_prompt")
+    return notes

@@ -1,0 +1,165 @@
+"""A judge reads a question about both answers, and is scored on two label tokens."""
+
+from bisect import bisect_right
+from dataclasses import replace
+from os.path import commonprefix
+
+import numpy as np
+
+from preftune.console import quote
+from preftune.data import transcripts
+from preftune.data.examples import Example, Text, content_of
+from preftune.data.feeders.base import Drop, Feeder, calls_tools
+from preftune.data.feeders.framing import Frame, Framer
+from preftune.data.feeding import Feeding
+from preftune.data.placeholders import Form
+from preftune.data.spelling import SpellingCheck
+from preftune.data.templates import MARK, ChatTemplate, Span, lost_tool_call
+from preftune.data.trees import Item, Tokens, Tree
+from preftune.data.vocabulary import Vocabulary
+from preftune.errors import BadRow, PreftuneError
+
+
+class _Question:
+    """The question in one order, and which of its tokens belong to the prompt and to each answer."""
+
+    def __init__(self, form: Form, values: dict[str, str], vocabulary: Vocabulary) -> None:
+        self.text, spans = form.texts[0], {"prompt": Span(0, 0)}
+        for name, after in zip(form.names, form.texts[1:], strict=True):
+            spans[name] = Span(len(self.text), len(self.text) + len(values[name]))
+            self.text += values[name] + after
+        self.encoding = encoding = vocabulary.encode(self.text)
+        # A token may bring the space before it, but nothing else of the template.
+        self.places = {
+            name: np.flatnonzero(
+                encoding.touching([span])
+                & (encoding.starts >= len(self.text[: span.start].rstrip(" ")))
+                & (encoding.ends <= span.end)
+            )
+            for name, span in spans.items()
+        }
+
+    def size(self, prompt: int, answer: int) -> int:
+        """With that many tokens of the prompt, and of each answer."""
+        caps = {"prompt": prompt, "a": answer, "b": answer}
+        return len(self.encoding.ids) - sum(len(self.places[name][cap:]) for name, cap in caps.items())
+
+    def cut(self, prompt: int, answer: int, *, keep_prompt_end: bool) -> list[int]:
+        of_prompt = self.places["prompt"][:: -1 if keep_prompt_end else 1]
+        gone = np.concatenate([of_prompt[prompt:], self.places["a"][answer:], self.places["b"][answer:]])
+        return np.delete(self.encoding.ids, gone).tolist()
+
+
+class JudgeFeeder(Feeder):
+    """An item's tree has the chosen answer first, and its aside has it second.
+
+    In both, the first branch is the label of the chosen answer. `framer` is None for a decoder.
+    """
+
+    def __init__(self, vocabulary: Vocabulary, feeding: Feeding, framer: Framer | None) -> None:
+        super().__init__(vocabulary, feeding)
+        assert feeding.judge_template
+        assert feeding.judge_labels
+        self._framer, self.form = framer, Form.of(feeding.judge_template)
+        self._opening = vocabulary.opening
+        lead = ""
+        if framer is None:
+            self.templates_strings = bool(vocabulary.tokenizer.chat_template) and feeding.strings_as_turns
+            if self.templates_strings:
+                self.form, self._opening = self._as_a_turn(self.form), []
+            lead = self.form.texts[-1]
+            if not self.templates_strings and not lead[-1:].isspace() and not lead.endswith(tuple("([\"'*")):
+                lead += " "
+        self._lead, self.labels = self._label_tokens(lead, feeding.judge_labels)
+        if framer is None:  # the label is tokenised with the text before it, and then taken off
+            self.form = replace(self.form, texts=[*self.form.texts[:-1], lead + feeding.judge_labels[0]])
+
+    def decoder_input(self, opening: list[int]) -> list[int]:
+        """What an encoder-decoder's decoder reads before the label."""
+        return [self._framer.decoder_start, *opening, *self._lead] if self._framer else []
+
+    def _as_a_turn(self, form: Form) -> Form:
+        """The form within the chat template, up to where the reply begins."""
+        template = ChatTemplate(self.vocabulary.tokenizer, self.feeding.chat_template_kwargs)
+        turns = [{"role": "user", "content": MARK.join(form.texts)}, {"role": "assistant", "content": MARK}]
+        return replace(form, texts=template.write(turns).split(MARK)[: len(form.texts)])
+
+    def _label_tokens(self, lead: str, labels: list[str]) -> tuple[list[int], list[int]]:
+        """The tokens that the labels share after `lead`, and the one of each that tells them apart."""
+        spellings = [self.vocabulary.encode(lead + label).ids.tolist() for label in labels]
+        shared = commonprefix(spellings)
+        for label, ids in zip(labels, spellings, strict=True):
+            own = ids[len(shared) :]
+            if len(own) != 1 or own[0] == self.vocabulary.unknown_id:
+                pieces = self.vocabulary.tokenizer.convert_ids_to_tokens(own)
+                raise PreftuneError(
+                    f"the label {quote(label)} is not one known token, but {quote(pieces)}.",
+                    "Give --judge_labels two words that are one token each, such as A B or 1 2.",
+                )
+        return list(shared), [ids[-1] for ids in spellings]
+
+    def _item(self, example: Example, notes: set[str], spelling: SpellingCheck) -> Item:
+        if any(map(calls_tools, example.answers)):
+            raise lost_tool_call()
+        if example.tools or calls_tools(example.prompt):
+            notes.add("tools_unused")
+        if example.prompt and "prompt" not in self.form.names:
+            notes.add("prompt_unused")
+        prompt, chosen, rejected = self._defused(
+            [_as_text(t) for t in (example.prompt, *example.answers)], notes
+        )
+        questions = [
+            _Question(self.form, {"prompt": prompt, "a": a, "b": b}, self.vocabulary)
+            for a, b in ((chosen, rejected), (rejected, chosen))
+        ]
+        for text in (prompt, chosen, rejected) if self.vocabulary.unknown_id is not None else ():
+            spelling.add(example.row, text, self.vocabulary.encode(text))
+
+        source, target = self._framer.frames(example.row) if self._framer else [Frame(self._opening, [])] * 2
+        caps = self._caps(questions, self.feeding.max_length - source.size, notes)
+        dialogue = bool(transcripts.find_turns(prompt + "\n\nAssistant:"))  # its last turn matters most
+        first, second = (
+            self._tree(question.cut(*caps, keep_prompt_end=dialogue), source, target, labels)
+            for question, labels in zip(questions, (self.labels, self.labels[::-1]), strict=True)
+        )
+        return Item(example, first, second)
+
+    def _caps(self, questions: list[_Question], room: int, notes: set[str]) -> tuple[int, int]:
+        """How many tokens the prompt and each answer keep. The prompt gives way first."""
+        prompt, answer = (
+            max(len(question.places[name]) for question in questions for name in names)
+            for names in (["prompt"], ["a", "b"])
+        )
+
+        def size(prompt_cap: int, answer_cap: int) -> int:
+            return max(question.size(prompt_cap, answer_cap) for question in questions)
+
+        allowed = range(min(answer, self.feeding.max_completion_length or answer) + 1)
+        answer_cap = bisect_right(allowed, room, key=lambda cap: size(0, cap)) - 1
+        if answer_cap < min(1, answer):
+            raise Drop("no_room")
+        allowed = range(min(prompt, self.feeding.max_prompt_length or prompt) + 1)
+        prompt_cap = bisect_right(allowed, room, key=lambda cap: size(cap, answer_cap)) - 1
+        if prompt_cap < prompt:
+            notes.add("prompt_cut")
+        if answer_cap < answer:
+            notes.add("answer_cut")
+        return prompt_cap, answer_cap
+
+    def _tree(self, ids: list[int], source: Frame, target: Frame, labels: list[int]) -> Tree:
+        lead = self.decoder_input(target.opening)
+        if not lead and ids.pop() != self.labels[0]:
+            raise BadRow("the label merges with the text before it.", "End --judge_template in fixed words")
+        branches = (Tokens.of(lead, scored=False) + Tokens.of([label], scored=True) for label in labels)
+        return Tree(source.around(ids), tuple(branches))
+
+    def _tells_apart(self, item: Item) -> bool:
+        assert item.aside
+        return not np.array_equal(item.tree.prefix, item.aside.prefix)
+
+
+def _as_text(text: Text) -> str:
+    """A single turn stands bare, and several under their role labels."""
+    if isinstance(text, str):
+        return text
+    return content_of(text[0]) if len(text) == 1 else transcripts.labelled(text).lstrip()

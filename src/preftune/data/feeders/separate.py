@@ -1,0 +1,100 @@
+"""An encoder-decoder reads the prompt as its source, and each answer as a target."""
+
+from bisect import bisect_left
+from functools import cache
+
+from preftune.data import transcripts
+from preftune.data.examples import Demonstration, Example, Text
+from preftune.data.feeders.base import Drop, Feeder, calls_tools
+from preftune.data.feeders.framing import Frame, Framer
+from preftune.data.feeders.marking import ending
+from preftune.data.feeding import Feeding
+from preftune.data.spelling import SpellingCheck
+from preftune.data.templates import Plain, Rendered, Span, lost_tool_call
+from preftune.data.trees import Ids, Item, Tokens, Tree
+from preftune.data.vocabulary import Encoding, Vocabulary
+
+
+class SeparateFeeder(Feeder):
+    """The prefix is the encoder's input. A branch is the decoder's start token, and then the labels."""
+
+    def __init__(self, vocabulary: Vocabulary, feeding: Feeding, framer: Framer) -> None:
+        super().__init__(vocabulary, feeding)
+        self._framer = framer
+
+    def graft(self, tree: Tree, answer: Tokens) -> Tree:
+        return Tree(tree.prefix, (answer,))
+
+    def _item(self, example: Example, notes: set[str], spelling: SpellingCheck) -> Item:
+        source, target = self._framer.frames(example.row)
+        dialogues = [self._dialogue(example, answer, notes) for answer in example.answers]
+        if not example.prompt:
+            notes.add("empty_prompt")
+        prefix = self._source(example, dialogues[0], source, notes, spelling)
+        branches = [
+            self._target(example, dialogue.render(), target, notes, spelling) for dialogue in dialogues
+        ]
+        return Item(example, Tree(prefix, tuple(branches)))
+
+    def _dialogue(self, example: Example, answer: Text, notes: set[str]) -> Plain:
+        prompt = example.prompt
+        scope = example.scope if isinstance(example, Demonstration) else "answer"
+        if calls_tools(answer):
+            raise lost_tool_call()
+        if example.tools or calls_tools(prompt):
+            notes.add("tools_unused")
+        if not isinstance(prompt, str) and not isinstance(answer, str):
+            if scope == "conversation" and any(turn["role"] == "assistant" for turn in prompt):
+                notes.add("last_turn_only")
+            prompt, answer = transcripts.to_transcript(prompt, answer)
+        assert isinstance(prompt, str)
+        assert isinstance(answer, str)
+        end = self.vocabulary.tokenizer.eos_token or ""  # it is added as an id
+        prompt, answer = self._defused([prompt.removesuffix(end), answer.removesuffix(end)], notes)
+        return Plain(prompt, answer, score_all=scope == "document")
+
+    def _source(
+        self, example: Example, dialogue: Plain, frame: Frame, notes: set[str], spelling: SpellingCheck
+    ) -> Ids:
+        room = (self.feeding.max_prompt_length or self.feeding.max_length) - frame.size
+
+        @cache
+        def without(turns: int) -> tuple[Rendered, Encoding]:
+            rendered = dialogue.render(turns)
+            return rendered, self.vocabulary.encode(rendered.text[: rendered.context.end])
+
+        def fits(turns: int) -> bool:
+            return len(without(turns)[1].ids) <= room
+
+        spelling.add(example.row, dialogue.prompt, without(0)[1])
+        if fits(0):
+            return frame.around(
+                without(0)[1].ids.tolist() or ([] if frame.size else [self.vocabulary.start_id])
+            )
+        if room < 1:
+            raise Drop("no_room")
+        notes.add("prompt_cut")
+        rendered, encoding = without(bisect_left(range(dialogue.older_turns()), True, key=fits))
+        ids = encoding.ids.tolist()
+        if not transcripts.find_turns(rendered.text):  # the task comes first, so the end goes
+            return frame.around(ids[:room])
+        system = min(int((encoding.ends <= rendered.context.start).sum()), room // 2)
+        return frame.around(ids[:system] + ids[max(system, len(ids) - room + system) :])
+
+    def _target(
+        self, example: Example, rendered: Rendered, frame: Frame, notes: set[str], spelling: SpellingCheck
+    ) -> Tokens:
+        start = rendered.context.end
+        encoding = self.vocabulary.encode(rendered.text[start:])
+        spelling.add(example.row, rendered.text[start:], encoding)
+        scored = encoding.touching([Span(span.start - start, span.end - start) for span in rendered.scored])
+        if len(rendered.scored) == 1 and rendered.scored[0].start == start:
+            scored[:] = True  # a word-start mark may be a token of its own, with no character
+        body, closing = ending(Tokens(encoding.ids, scored), self.vocabulary.end_ids)
+        labels = Tokens.of(frame.opening, scored=True) + body + Tokens.of(closing, scored=True)
+        limit = self.feeding.max_completion_length or self.feeding.max_length
+        if len(labels) > limit:
+            if not labels.scored[len(frame.opening) : limit].any():
+                raise Drop("no_room")
+            notes.add("answer_cut")
+        return Tokens.of([self._framer.decoder_start], scored=False) + labels[:limit]

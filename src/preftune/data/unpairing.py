@@ -1,0 +1,71 @@
+"""Between pairs and single answers labelled good or bad."""
+
+from __future__ import annotations
+
+import random
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
+
+from preftune.data.examples import Example, Labelled, Pair, Row
+from preftune.data.trees import Item, Tree
+
+if TYPE_CHECKING:
+    from preftune.data.feeders.base import Feeder
+
+
+def unpaired(items: Sequence[Item]) -> list[Item]:
+    """A pair's chosen answer becomes a good one, and its rejected answer a bad one."""
+    singles = []
+    for item in items:
+        pair = item.example
+        if not isinstance(pair, Pair):
+            singles.append(item)
+            continue
+        for answer, branch, good in zip(pair.answers, item.tree.branches, (True, False), strict=True):
+            example = Labelled(
+                row=pair.row, prompt=pair.prompt, tools=pair.tools, completion=answer, good=good
+            )
+            singles.append(Item(example, Tree(item.tree.prefix, (branch,))))
+    return singles
+
+
+def mismatched(items: list[Item], feeder: Feeder, seed: int) -> list[Item]:
+    """Give each item, as its aside, its prompt with an answer to another prompt; if there is another.
+
+    The prompts stand in a shuffled ring, and each row takes the answer that lies a whole prompt further on.
+    So every answer is used once, unless one prompt has most of the rows.
+    """
+    groups = list(_by_prompt([item.example for item in items]).values())
+    if len(groups) == 1:
+        return items
+    random.Random(seed).shuffle(groups)
+    ring, shift = [index for group in groups for index in group], max(map(len, groups))
+    result, end = list(items), 0
+    for group in groups:
+        end += len(group)
+        for place, index in enumerate(group, shift - len(group)):
+            partner = items[ring[(end + place % (len(ring) - len(group))) % len(ring)]]
+            result[index] = items[index]._replace(
+                aside=feeder.graft(items[index].tree, partner.tree.branches[0])
+            )
+    return result
+
+
+def rivals(examples: Sequence[Labelled]) -> Iterator[tuple[int, int]]:
+    """The indices of a good and a bad answer that came from one pair, or else answer one prompt."""
+    rows: dict[Row, list[int]] = defaultdict(list)
+    for index, example in enumerate(examples):
+        rows[example.row].append(index)
+    were_pairs = len(rows) < len(examples)
+    for group in rows.values() if were_pairs else _by_prompt(examples).values():
+        if were_pairs or examples[group[0]].prompt:
+            good, bad = ([index for index in group if examples[index].good == side] for side in (True, False))
+            yield from zip(good, bad, strict=False)
+
+
+def _by_prompt(examples: Sequence[Example]) -> dict[str, list[int]]:
+    groups = defaultdict(list)
+    for index, example in enumerate(examples):
+        groups[str(example.prompt)].append(index)
+    return groups

@@ -1,0 +1,10 @@
+# preftune judge --config judge-summaries-small --data DATA
+# A judge of summaries, sized for two CPU cores. DATA has prompt, chosen and rejected,
+# as CarperAI/openai_summarize_comparisons does.
+model: google/flan-t5-small
+max_length: 640
+learning_rate: 3.0e-4
+warmup_steps: 0.1
+batch_size: 8
+max_eval_rows: 200
+save_strategy: epoch
