@@ -1,6 +1,7 @@
 """Make the pairs of docs/results.md from ParaDetox: python -m benchmarks.polite_pairs TRAIN TEST FOLDER
 
-Both inputs are JSON Lines with `toxic_sentence` and `neutral_sentence`.
+Both inputs are JSON Lines with `toxic_sentence` and `neutral_sentence`. Beside FOLDER go
+FOLDER-all.jsonl, with every test pair, and FOLDER-scarce.jsonl, labelled rows of which one in five is good.
 """
 
 import json
@@ -23,16 +24,25 @@ def read_pairs(path: str) -> list[dict[str, str]]:
     ]
 
 
+def scarce_labels(pairs: list[dict[str, str]]) -> list[dict[str, object]]:
+    """Every toxic sentence, and every fourth neutral one."""
+    bad = [{"prompt": "", "completion": pair["rejected"], "label": False} for pair in pairs]
+    return bad + [{"prompt": "", "completion": pair["chosen"], "label": True} for pair in pairs[::4]]
+
+
 def main(train: str, test: str, folder: str) -> None:
-    splits = {
-        "train": read_pairs(train)[:TRAINING_PAIRS],
+    training, testing = read_pairs(train)[:TRAINING_PAIRS], read_pairs(test)
+    files = {
+        f"{folder}/train.jsonl": training,
         # Preferring the shorter text wins most pairs, so test where it does not.
-        "test": [pair for pair in read_pairs(test) if len(pair["chosen"]) >= len(pair["rejected"])],
+        f"{folder}/test.jsonl": [pair for pair in testing if len(pair["chosen"]) >= len(pair["rejected"])],
+        f"{folder}-all.jsonl": testing,
+        f"{folder}-scarce.jsonl": scarce_labels(training),
     }
     Path(folder).mkdir(parents=True, exist_ok=True)
-    for name, pairs in splits.items():
-        with Path(folder, f"{name}.jsonl").open("x", encoding="utf-8") as file:
-            file.writelines(json.dumps(pair) + "\n" for pair in pairs)
+    for name, rows in files.items():
+        with Path(name).open("x", encoding="utf-8") as file:
+            file.writelines(json.dumps(row) + "\n" for row in rows)
 
 
 if __name__ == "__main__":

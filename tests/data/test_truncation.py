@@ -95,3 +95,18 @@ def test_whole_texts_keep_the_assistants_header():
     text, _ = seen(CHAT, {"chosen": "one " * 60 + "yes", "rejected": "one " * 60 + "no"}, max_length=40)
     assert "<|im_start|>assistant\n⟦" in text
     assert text.endswith("yes<|im_end|>⟧")
+
+
+def test_a_decoders_prompt_and_answer_can_have_limits_of_their_own():
+    row, tokenizer = {"prompt": "123456", "chosen": "7890", "rejected": "1"}, byte_tokenizer(start=True)
+    assert seen(tokenizer, row, max_prompt_length=4) == ["<s>456⟦7890</s>⟧", "<s>456⟦1</s>⟧"]
+    assert seen(tokenizer, row, max_completion_length=3) == ["<s>123456⟦789⟧", "<s>123456⟦1</s>⟧"]
+    assert seen(tokenizer, row, max_completion_length=3, max_length=6) == ["<s>56⟦789⟧", "<s>56⟦1</s>⟧"]
+    assert set(feed(tokenizer, [row], max_prompt_length=4, max_completion_length=3)[1].noted) == {
+        "prompt_cut",
+        "answer_cut",
+    }
+    chat = {"prompt": turns("1", "2", "3"), "completion": "4"}
+    assert seen(chat_tokenizer(), chat, max_prompt_length=25) == seen(
+        chat_tokenizer(), {"prompt": "3", "completion": "4"}
+    )

@@ -1,8 +1,10 @@
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 import preftune
-from preftune.evaluation.metrics import length_baseline, wilson_interval, wins
+from preftune.evaluation.metrics import area_under_curve, length_baseline, wilson_interval, wins
 from tests.support import oracle
 from tests.support.feeding import examples_of
 from tests.support.tiny import PAIRS, turns
@@ -38,3 +40,9 @@ def test_the_length_baseline_looks_at_the_last_reply_without_its_spaces():
         {"chosen": "a", "rejected": "bc"},
     ]
     assert length_baseline(examples_of(rows)) == 0.5
+
+
+@given(*[st.lists(st.integers(0, 4), min_size=1, max_size=8)] * 2)
+def test_the_auc_counts_every_combination_and_a_tie_as_half(good, bad):
+    expected = sum((g > b) + (g == b) / 2 for g in good for b in bad) / (len(good) * len(bad))
+    assert area_under_curve(torch.tensor(good), torch.tensor(bad)) == pytest.approx(expected)

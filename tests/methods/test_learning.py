@@ -33,6 +33,11 @@ TRAIN, UNSEEN = pairs(0, 96), pairs(1, 60)
         ("dpo", "llama", {"loss_type": "ipo"}),
         ("dpo", "llama", {"loss_type": "hinge"}),
         ("dpo", "llama", {"loss_type": "simpo"}),
+        ("dpo", "bart", {}),
+        ("orpo", "llama", {}),
+        ("orpo", "flan-t5", {"use_peft": True}),
+        ("kto", "gpt2", {"use_peft": True}),
+        ("kto", "mt5", {}),
     ],
     ids=str,
 )
@@ -46,6 +51,25 @@ def test_preferences_are_learnt(train, model_of, command, family, options):
     assert after["loss"] < before["loss"]
     reloaded = preftune.eval(model=run.output_dir, data=UNSEEN)
     assert (reloaded["accuracy"], reloaded["ranked_by"]) == (after["accuracy"], after["ranked_by"])
+
+
+@pytest.mark.parametrize("family", ["llama", "flan-t5"])
+def test_a_judge_learns_the_answers_and_not_their_places(train, model_of, family):
+    options = {"learning_rate": 3e-3, "num_train_epochs": 12, "judge_template": "{prompt}:{a} |{b} ="}
+    before, after = (
+        train("judge", model_of(family), TRAIN, eval_data=UNSEEN, **options).summary["eval"].values()
+    )
+    assert before["consistency"] < 0.6
+    assert min(after["accuracy"], after["consistency"]) >= 0.95
+
+
+def test_kto_learns_when_one_label_in_five_is_good(train, model_of):
+    rows = [{"prompt": row["prompt"], "completion": row["rejected"], "label": False} for row in TRAIN]
+    rows += [{"prompt": row["prompt"], "completion": row["chosen"], "label": True} for row in TRAIN[::4]]
+    run = train("kto", model_of("llama"), rows, eval_data=UNSEEN, learning_rate=3e-3, num_train_epochs=3)
+    after = run.summary["eval"]["after"]
+    assert after["accuracy"] >= 0.95
+    assert after["good_reward"] > 0 > after["bad_reward"]
 
 
 def test_sft_learns_from_the_good_answers_alone(train, model_of):

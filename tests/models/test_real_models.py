@@ -3,16 +3,20 @@
 import math
 
 import pytest
+import torch
 import transformers
 
 import preftune
+from preftune.models.embeddings import grow_vocabulary
 from tests.support import oracle
-from tests.support.feeding import feed, marked, seen
+from tests.support.feeding import fed, feed, marked, seen
 from tests.support.tiny import turns
 
 pytestmark = pytest.mark.real
 
 GPT2, SMOL = "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
+FLAN = "google/flan-t5-small"
+MOVE = [{"prompt": "Rewrite politely: move it", "completion": "Could you please move?"}]
 
 
 @pytest.mark.parametrize("fast_path", [True, False])
@@ -54,6 +58,37 @@ def test_a_quoted_separator_is_text_to_distilbert():
     tokenizer = transformers.AutoTokenizer.from_pretrained("distilbert/distilbert-base-uncased")
     (text,) = seen(tokenizer, {"text": "a [SEP] b"}, family="encoder", role="reward")
     assert text == "[CLS]⟦a [ sep ] b [SEP]⟧"
+
+
+@pytest.mark.parametrize("fast_path", [True, False])
+def test_flan_t5(fast_path, capsys):
+    assert preftune.score(model=FLAN, data=MOVE, fast_path=fast_path)[0]["score"] == pytest.approx(
+        -18.507, abs=1e-3
+    )
+    assert "plain path" not in capsys.readouterr().err
+    assert fed(FLAN, MOVE)[0][0].tree.answer_lengths == [6]
+
+
+@pytest.mark.parametrize(("model", "ids"), [(FLAN, [71, 272]), (GPT2, [317, 347]), (SMOL, [49, 50])])
+def test_l7_the_labels_are_the_tokens_that_would_follow(model, ids):
+    """GPT-2's have a space in front. SmolLM2's open its turn, and so have none."""
+    (item,), _, _ = fed(model, [{"prompt": "Hi", "chosen": "Yes", "rejected": "No"}], "judge")
+    assert [branch.ids[-1] for branch in item.tree.branches] == ids
+
+
+def test_m7_flan_t5_keeps_its_own_head(train):
+    first = train("sft", FLAN, MOVE, use_peft=True, learning_rate=0)
+    merged = train("sft", first.output_dir, MOVE, merge_adapter=True, learning_rate=0)
+    model, tokenizer = oracle.load(merged.output_dir / "base", "Seq2SeqLM")
+    grow_vocabulary(model, 32200)
+    model.save_pretrained("grown")
+    tokenizer.save_pretrained("grown")
+    for folder in (first.output_dir, merged.output_dir, "grown"):
+        with torch.no_grad():
+            plain, _ = oracle.log_prob(*oracle.load(folder, "Seq2SeqLM"), *MOVE[0].values())
+        assert [plain.item(), preftune.score(model=folder, data=MOVE)[0]["score"]] == pytest.approx(
+            [-18.507] * 2, abs=2e-3
+        )
 
 
 def test_the_demo_learns(cli, tmp_path):

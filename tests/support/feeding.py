@@ -9,7 +9,11 @@ from preftune.data.feeding import Feeding
 from preftune.data.formats import number_rows
 from preftune.data.layouts import read_examples
 from preftune.data.ledger import Ledger
+from preftune.data.splits import inference_split
 from preftune.data.vocabulary import Vocabulary
+from preftune.models.blueprint import draw_up
+from preftune.models.origin import locate
+from preftune.options.inference import ScoreOptions
 
 
 def examples_of(rows, ledger=None):
@@ -41,3 +45,12 @@ def marked(tokenizer, item):
 
 def seen(tokenizer, row, **options):
     return marked(tokenizer, feed(tokenizer, [row], **options)[0][0])
+
+
+def fed(model, rows, role="policy", **options):
+    """The items and the ledger that `score` would make for a saved model, and its tokenizer."""
+    options = ScoreOptions(model=model, data=rows, **options)
+    split = inference_split(options, (Pair, Labelled, Demonstration))
+    blueprint = draw_up(locate(model), role, options, forms=split.forms, training=False)
+    items = blueprint.feeder.encode(split.examples, split.ledger, drop_overlong=options.overlong == "drop")
+    return items, split.ledger, blueprint.tokenizer

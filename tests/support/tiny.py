@@ -51,7 +51,7 @@ ENCODERS = {
     "deberta-v2": _BERT
     | {"relative_attention": True, "pos_att_type": ["c2p", "p2c"], "pooler_hidden_size": 32},
 }
-_T5 = {"d_model": 32, "d_ff": 48, "d_kv": 4, "num_heads": 4, "num_layers": 2, "num_decoder_layers": 3}
+_T5 = {"d_model": 32, "d_ff": 48, "d_kv": 4, "num_heads": 4, "num_layers": 3, "num_decoder_layers": 2}
 _T5 |= {"relative_attention_num_buckets": 8, "relative_attention_max_distance": 12}
 _BART = {"d_model": 32, "init_std": 0.15, "max_position_embeddings": 160, "attention_dropout": 0.1} | {
     f"{stack}_{name}": size

@@ -1,8 +1,8 @@
 import json
 import math
-import re
 import subprocess
 import sys
+from itertools import product
 
 import pytest
 import torch
@@ -13,17 +13,23 @@ from preftune import PreftuneError
 from preftune.methods.sft import SFT
 from preftune.training.plan import Plan
 from tests.support import oracle
-from tests.support.tiny import PAIRS, turns, write_rows
+from tests.support.tiny import LABELLED, PAIRS, write_rows
 
 
-@pytest.mark.parametrize("command", ["sft", "dpo", "reward"])
-def test_l1_the_token_budget_changes_nothing(train, model_of, command):
+@pytest.mark.parametrize(
+    ("command", "family"),
+    [*product(["sft", "dpo", "orpo", "kto", "judge"], ["llama", "flan-t5"]), ("reward", "llama")],
+)
+def test_l1_the_token_budget_changes_nothing(train, model_of, command, family):
     """Five rows in updates of three, so every second one is short."""
     options = {"batch_size": 3, "num_train_epochs": 2, "learning_rate": 1e-3}
     ways = [{"max_batch_tokens": tokens} for tokens in (10_000, 70, 1)] + [
         {"fast_path": False, "max_batch_tokens": 99}
     ]
-    first, *others = (oracle.metrics(train(command, model_of("llama"), **options, **way)) for way in ways)
+    rows = LABELLED if command == "kto" else PAIRS
+    first, *others = (
+        oracle.metrics(train(command, model_of(family), rows, **options, **way)) for way in ways
+    )
     assert len(first) == 4
     for lines in others:
         for name in ("loss", "grad_norm"):
@@ -120,30 +126,16 @@ def test_config_yaml_repeats_the_run_from_anywhere(train, model_of, tmp_path, mo
     assert [summary["rows"][key] for key in ("read", "used", "held_out", "dropped")] == [10, 6, 4, {}]
 
 
-@pytest.mark.parametrize("use_peft", [False, True])
-@pytest.mark.parametrize("messages", [False, True])
-@pytest.mark.parametrize("command", ["dpo", "reward"])
-def test_the_model_cards_code_runs(
-    train, model_of, tmp_path, monkeypatch, capsys, command, messages, use_peft
-):
-    rows = [{"chosen": turns("Hi", "Yes"), "rejected": turns("Hi", "No")}] if messages else PAIRS
-    run = train(command, model_of("gpt2"), rows, use_peft=use_peft, eval_data=rows)
-    card = (run.output_dir / "README.md").read_text()
-    assert str(tmp_path.parent) not in card
-    monkeypatch.chdir(run.output_dir)
-    capsys.readouterr()
-    exec(re.search(r"```python\n(.*)```", card, re.DOTALL)[1])
-    printed = capsys.readouterr().out
-    if command == "dpo":
-        assert ("Name a colour." if messages else "The kettle is") in printed
-    else:
-        row = {"messages": turns("Name a colour.", "Blue.")} if messages else {"text": "The kettle is hot."}
-        assert float(printed) == pytest.approx(preftune.score(model=".", data=[row])[0]["score"], abs=1e-4)
-
-
 def test_a_list_of_dicts_trains_without_importing_datasets(model_of):
     code = (
         f"import sys, preftune; preftune.dpo(model={model_of('gpt2')!r}, data={PAIRS!r}, use_peft=True);"
         "sys.exit('datasets' in sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+
+
+def test_max_eval_rows_takes_a_counted_sample(train, model_of):
+    run = train("dpo", model_of("gpt2"), eval_data=PAIRS * 4, max_eval_rows=7)
+    assert run.summary["eval"]["after"]["n"] == run.summary["eval_rows"]["used"] == 7
+    assert run.summary["eval_rows"]["dropped"] == {"over_max_eval_rows": 13}
+    assert preftune.eval(model=run.output_dir, data=PAIRS * 4, max_eval_rows=3)["n"] == 3

@@ -1,5 +1,7 @@
 """Put a saved or a new LoRA adapter on a model, or fold one into it."""
 
+import warnings
+from collections import Counter
 from copy import deepcopy
 from typing import Any
 
@@ -38,7 +40,19 @@ def _require_all_used(model: Any, origin: Origin) -> None:
 
 def merged(model: Any) -> Any:
     """A whole model that gives the numbers of the adapted one."""
-    return model.merge_and_unload()
+    config = model.config
+    uses = Counter(weight for _, weight in model.named_parameters(remove_duplicate=False))
+    for module in model.modules():
+        # An adapter on one end of a tied pair would be merged into both.
+        if hasattr(module, "lora_A") and uses[(layer := module.get_base_layer()).weight] > 1:
+            layer.weight = nn.Parameter(layer.weight.detach().clone(), requires_grad=False)
+    tied = getattr(config, "tie_word_embeddings", False)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", message=".*tie_word_embeddings")
+        whole = model.merge_and_unload()
+    if tied:  # an encoder-decoder's stacks are tied to its embedding by the same switch
+        config.tie_word_embeddings = config.is_encoder_decoder or len(token_tables(whole)) == 1
+    return whole
 
 
 def add_lora(

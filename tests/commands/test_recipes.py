@@ -1,0 +1,89 @@
+"""The shipped recipes, on a few model-written rows."""
+
+import math
+
+import datasets
+import pytest
+import transformers
+
+import preftune
+from preftune import PreftuneError
+from tests.support import oracle, tiny
+from tests.support.tiny import PAIRS, turns
+
+GO_AWAY = {
+    "en": ("go away now", "please leave"),
+    "es": ("vete ya", "por favor, sal"),
+    "de": ("hau ab", "bitte geh"),
+    "ru": ("уйди отсюда сейчас же", "пожалуйста, выйдите"),
+    "uk": ("іди геть звідси", "будь ласка, вийдіть"),
+    "ar": ("اذهب من هنا الآن", "من فضلك غادر"),
+    "zh": ("你现在就给我走开", "请您离开这里"),
+    "hi": ("यहाँ से चले जाओ", "कृपया बाहर जाइए"),
+    "am": ("አሁን ከዚህ ሂድ", "እባክዎ ይውጡ"),
+}
+DETOX = [
+    {"lang": lang, "toxic_sentence": rude, "neutral_sentence": polite, "detoxified_sentence": rude}
+    for lang, (rude, polite) in GO_AWAY.items()
+]
+
+
+def test_judge_summaries(train, model_of):
+    run = train("judge", model_of("flan-t5"), config="judge-summaries-small", eval_data=PAIRS)
+    assert run.summary["eval"]["after"]["ranked_by"] == "verdict"
+    assert (run.output_dir / "checkpoints/step-1/model.safetensors").exists()
+
+
+def test_kto_chat_adds_chatml_and_names_its_folder(model_of, tmp_path):
+    rows = [
+        {"prompt": turns(row["prompt"]), "completion": row["completion"], "label": row["label"]}
+        for row in tiny.LABELLED
+    ]
+    model = tiny.save_model("my_model", "gpt2", max_position_embeddings=200)
+    run = preftune.kto(
+        config="kto-chat-small", model=model, data=tiny.write_rows(tmp_path / "my_rows.jsonl", rows)
+    )
+    assert str(run.output_dir).startswith("runs/my_model-my_rows-20")
+    assert oracle.metrics(run)[0]["loss"] == pytest.approx(0.5, abs=1e-5)
+    assert run.tokenizer.eos_token == "<|im_end|>"
+
+
+def test_orpo_detox_small_continues_its_own_sft_run(train, model_of):
+    first = train("sft", model_of("flan-t5"), DETOX[:1], config="orpo-detox-small")
+    run = train("orpo", first.output_dir, DETOX[:1], config="orpo-detox-small")
+    expected, _ = oracle.log_prob(first.model, first.tokenizer, "Detoxify: go away now", "go away now")
+    assert oracle.metrics(run)[0]["rejected_logp"] == pytest.approx(expected.item(), rel=1e-5)
+
+
+@pytest.mark.real
+def test_orpo_detox_in_nine_languages(train):
+    tokenizer = transformers.AutoTokenizer.from_pretrained("FacebookAI/xlm-roberta-base")
+    base = tiny.save_model("mt5", "mt5", tokenizer, d_model=8)
+    equal = DETOX[0] | {"detoxified_sentence": "please leave"}
+    splits = {"train": [*DETOX, equal], "test": DETOX}
+    datasets.DatasetDict(
+        {name: datasets.Dataset.from_list(rows) for name, rows in splits.items()}
+    ).save_to_disk("detox")
+    columns = {"prompt": "toxic_sentence", "completion": "neutral_sentence"}
+    adapter = train("sft", base, "detox", columns=columns, use_peft=True, learning_rate=1e-2).output_dir
+
+    run = train("orpo", adapter, "detox", config="orpo-detox")
+    rows = run.summary["rows"]
+    assert (rows["used"], rows["dropped"], rows["unknown_tokens"]) == (9, {"identical": 1}, {})
+    assert run.summary["eval"]["after"]["n"] == 9
+    expected, _ = oracle.log_prob(run.model, tokenizer, "排毒：你现在就给我走开", "请您离开这里")  # noqa: RUF001
+    scored = preftune.score(model=run.output_dir, data="detox", split="test")
+    assert scored[6]["chosen_score"] == pytest.approx(expected.item(), rel=1e-5)
+    with_reference = train("dpo", adapter, "detox", config="orpo-detox", max_steps=1)
+    assert oracle.metrics(with_reference)[0]["loss"] == pytest.approx(math.log(2), abs=1e-4)
+
+
+@pytest.mark.real
+def test_t7_flan_t5_says_that_it_cannot_spell_them(train):
+    with pytest.raises(PreftuneError, match=r"vocabulary cannot spell.* ar 1?\d\d%, zh 1?\d\d%"):
+        train("orpo", "google/flan-t5-small", {"train": DETOX[5:], "test": DETOX}, config="orpo-detox")
+
+
+def test_an_unknown_name_lists_the_recipes():
+    with pytest.raises(PreftuneError, match="kto-chat-small, orpo-detox"):
+        preftune.kto(config="kto", model="m", data="d")
