@@ -4,6 +4,7 @@ import pytest
 
 import preftune
 from preftune import PreftuneError
+from preftune.data.columns import Columns
 from preftune.data.examples import Demonstration, Labelled, Pair
 from preftune.data.splits import inference_split
 from preftune.options.inference import ScoreOptions
@@ -87,13 +88,28 @@ def test_a_recipe_sets_them_and_later_commands_repeat_them(model_of, tmp_path):
     with pytest.raises(PreftuneError, match='the prompt is made from "lang"'):
         preftune.score(model=run.output_dir, data=[plain])
     finished = [plain | {"prompt": "Rett: slem"}]
-    assert (
-        preftune.score(model=run.output_dir, data=finished, prompt_template="{prompt}")[0]["score"]
-        == expected
-    )
+    assert preftune.score(model=run.output_dir, data=finished, prefixes={})[0]["score"] == expected
 
 
 def test_a_prefix_given_twice_in_a_recipe_is_refused(tmp_path):
     (tmp_path / "r.yaml").write_text("prefixes:\n  en: a\n  en: b\n")
     with pytest.raises(PreftuneError, match="line 3: en is given twice"):
         preftune.sft(config="r.yaml", model="m", data=ROWS)
+
+
+@pytest.mark.parametrize(
+    ("options", "prompt", "chosen"),
+    [
+        ({}, "Fix: 7?", "good"),
+        ({"prefixes": {"en": "Mend: "}}, "Mend: 7?", "good"),
+        ({"prompt_template": "{id}!"}, "Fix: 7!", "good"),
+        ({"columns": {"prompt": "source"}}, "Fix: bad {x}", "good"),
+        ({"columns": {}, "prompt_template": "{prompt}", "prefixes": {}}, "p", "c"),
+    ],
+)
+def test_an_option_replaces_only_what_it_says_of_the_saved_columns(capsys, options, prompt, chosen):
+    saved = Columns({"chosen": "human"}, "{id}?", PREFIXES)
+    rows = [ROWS[0] | {"prompt": "p", "chosen": "c", "rejected": "r"}]
+    (pair,) = inference_split(ScoreOptions(model="m", data=rows, **options), (Pair,), saved).examples
+    assert (pair.prompt, pair.chosen) == (prompt, chosen)
+    assert ("as the model was trained" in capsys.readouterr().err) == (chosen == "good")

@@ -91,6 +91,11 @@ def test_l4_weights_are_balanced_unless_given_and_are_reported(
     assert f"3 good answers at weight {weights[0]:.3g}, 2 bad at {weights[1]:.3g}" in capsys.readouterr().err
 
 
+def test_l4_given_weights_that_leave_the_classes_uneven_warn(train, model_of, capsys):
+    train("kto", model_of("gpt2"), LABELLED, desirable_weight=2)
+    assert "warning: one class counts over twice as much" in capsys.readouterr().err
+
+
 def test_l4_one_class_warns_and_an_unclear_label_stops(train, model_of, capsys):
     run = train("kto", model_of("gpt2"), [row | {"label": "false"} for row in LABELLED])
     assert "warning: all answers are bad" in capsys.readouterr().err
@@ -141,3 +146,13 @@ def test_each_class_has_its_own_reward_in_the_log_and_in_the_evaluation(train, m
     figures = preftune.eval(model=run.output_dir, data=TWO_PROMPTS)
     assert [figures[name] for name in ("n", "good", "pairs", "auc", "accuracy")] == [4, 3, 1, 1, 1]
     assert figures["ranked_by"] == "implicit_reward"
+
+
+def test_evaluation_keeps_a_prompts_answers_together_and_uses_them_all(model_of):
+    rows = [
+        {"prompt": str(number), "completion": f" {word}", "label": word == "hot"}
+        for word in ("hot", "old", "far")
+        for number in range(30)
+    ]
+    figures = preftune.eval(model=model_of("gpt2"), data=rows, max_eval_rows=12)
+    assert (figures["n"], figures["good"], figures["pairs"]) == (12, 4, 8)

@@ -102,6 +102,7 @@ def test_base_model_finds_a_base_that_has_moved(train, tmp_path, capsys):
         preftune.eval(model=from_base.output_dir, data=PAIRS, base_model="new")["ranked_by"]
         == "implicit_reward"
     )
+    train("dpo", first.output_dir, base_model="new", ref_model=from_base.output_dir)
     second = train("dpo", first.output_dir, base_model="new", **STRONG)
     assert preftune.eval(model=second.output_dir, data=PAIRS)["ranked_by"] == "implicit_reward"
     assert scores(second.output_dir) == plain_scores(*oracle.load(second.output_dir, "Seq2SeqLM"))
@@ -168,6 +169,7 @@ def test_the_reference_has_left_memory_when_the_policy_comes(train, model_of, mo
         ({"base_model": "gpt2"}, "is not a saved adapter"),
         ({"ref_model": "t5"}, "of another family"),
         ({"ref_model": "chat"}, "another vocabulary"),
+        ({"ref_model": "none"}, "needs a reference"),
         ({"ref_model": "chat", "loss_type": "simpo"}, "simpo has no reference"),
     ],
 )
@@ -177,3 +179,40 @@ def test_mistakes_leave_nothing(train, model_of, options, message):
     with pytest.raises(PreftuneError, match=message):
         train("dpo", model_of("llama"), output_dir="run", **options)
     assert not Path("run").exists()
+
+
+def test_a_reference_in_memory_is_checked_too(train, model_of):
+    reference, _ = oracle.load(tiny.save_model("chat", "llama", tiny.chat_tokenizer()))
+    with pytest.raises(PreftuneError, match="another vocabulary"):
+        train("dpo", model_of("llama"), ref_model=reference)
+
+
+def test_of_several_named_adapters_the_active_one_is_saved(train, model_of):
+    folder = train("sft", model_of("llama"), use_peft=True, **STRONG).output_dir
+    model = peft.PeftModel.from_pretrained(oracle.load(model_of("llama"))[0], folder, adapter_name="policy")
+    model.load_adapter(folder, adapter_name="reference")
+    run = train("dpo", model, **STRONG)
+    assert scores(run.output_dir) == plain_scores(model, run.tokenizer)
+
+
+@pytest.mark.parametrize(
+    ("family", "config"),
+    [
+        ("gpt2", peft.LoHaConfig(target_modules=["lm_head"])),
+        ("llama", peft.IA3Config(target_modules=["k_proj"], feedforward_modules=[])),
+        ("llama", peft.LoraConfig(use_dora=True)),
+        ("bart", peft.LoraConfig(modules_to_save=["shared"])),
+        ("t5", peft.LoraConfig(modules_to_save=["embed_tokens"])),
+    ],
+    ids=["LoHa", "IA3", "DoRA", "shared", "embed_tokens"],
+)
+def test_other_kinds_of_adapter_are_continued_and_merged(train, model_of, family, config):
+    base, tokenizer = oracle.load(model_of(family), kind_of(family))
+    model = peft.get_peft_model(base, config).eval()
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter.data += 0.1 * torch.randn_like(parameter)
+    model.save_pretrained("adapter", save_embedding_layers=False)
+    for merge in (False, True):
+        run = train("dpo", "adapter", merge_adapter=merge, learning_rate=0)
+        assert scores(run.output_dir) == plain_scores(model, tokenizer)

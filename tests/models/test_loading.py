@@ -264,3 +264,12 @@ def test_m2_m3_an_encoder_in_memory_under_lora(train, model_of):
     run = train("reward", fresh(), use_peft=True)
     live = [row["chosen_score"] for row in preftune.score(model=run.model, data=PAIRS)]
     assert batched_rewards(run.output_dir) == pytest.approx(live, abs=1e-4)
+
+
+def test_half_of_an_encoder_decoder(train, model_of):
+    decoder = transformers.AutoModelForCausalLM.from_pretrained(model_of("bart"))
+    assert not train("dpo", decoder).summary["fast_path"]
+    with pytest.raises(PreftuneError, match="Load it with AutoModelForSeq2SeqLM"):
+        train("dpo", transformers.AutoModel.from_pretrained(model_of("t5")))
+    with pytest.raises(PreftuneError, match="Name embed_tokens instead"):
+        train("dpo", model_of("t5"), use_peft=True, lora_modules_to_save=["shared"])

@@ -12,7 +12,7 @@ from preftune.data.ledger import Ledger
 from preftune.data.splits import inference_split
 from preftune.data.vocabulary import Vocabulary
 from preftune.models.blueprint import draw_up
-from preftune.models.origin import locate
+from preftune.models.locating import locate
 from preftune.options.inference import ScoreOptions
 
 

@@ -46,11 +46,11 @@ def main(options: EvalOptions) -> dict[str, Any]:
 
 
 def _reference(options: EvalOptions, policy: Origin) -> Origin | None:
-    from preftune.models.origin import locate
+    from preftune.models.locating import locate, locate_reference
 
     record, trusted = policy.record, options.trust_remote_code
     if options.ref_model is not None:
-        return None if options.ref_model == "none" else locate(options.ref_model, None, trusted)
+        return None if options.ref_model == "none" else locate_reference(options.ref_model, policy)
     if record is None or not record.ranking.endswith("implicit_reward"):
         return None
     problem = "the run began with a model in memory."

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
-from preftune.console import quote
+from preftune.console import quote, say
 from preftune.data.examples import Example, Row
 from preftune.data.fields import read_text
 from preftune.data.placeholders import Form
@@ -44,22 +44,28 @@ class Columns:
     @classmethod
     def of(cls, options: ColumnOptions, saved: Self | None, present: Collection[str]) -> Self:
         """What was asked for, and else how the model was trained, as far as this data allows."""
-        saved = saved or cls()
-        if options.prompt_template is not None or options.prefixes is not None:
-            template = None if options.prompt_template == "{prompt}" else options.prompt_template
-            saved = replace(saved, prompt_template=template, prefixes=options.prefixes or {})
-        fitting = {
+        saved, given = saved or cls(), options.columns or {}
+        template = options.prompt_template or (None if "prompt" in given else saved.prompt_template)
+        template = None if template == "{prompt}" else template
+        prefixes = saved.prefixes if options.prefixes is None else options.prefixes
+        if options.prefix_column and options.prefixes is None and not prefixes:
+            raise PreftuneError("--prefix_column is given, but there are no prefixes.", "Add --prefixes.")
+        # New names for the answers may mean another layout, so they replace all the saved ones.
+        kept = {
             name: column
             for name, column in saved.names.items()
-            if name not in present and plain(column) in present
-            if (not saved.prompt_template if name == "prompt" else options.columns is None)
+            if plain(column) in present
+            if (not template if name == "prompt" else not given.keys() - {"prompt"})
         }
-        if options.prefix_column and not saved.prefixes:
-            raise PreftuneError("--prefix_column is given, but there are no prefixes.", "Add --prefixes.")
-        return replace(
-            saved,
-            names=fitting | (options.columns or {}),
-            prefix_column=options.prefix_column or saved.prefix_column,
+        names = given if options.columns == {} else kept | given
+        return cls(names, template, prefixes, options.prefix_column or saved.prefix_column)
+
+    def exceeds(self, options: ColumnOptions) -> bool:
+        """Whether any of it came from the model and not from the options."""
+        return bool(
+            self.names != (options.columns or {})
+            or (self.prompt_template and not options.prompt_template)
+            or (self.prefixes and not options.prefixes)
         )
 
     @property
@@ -80,8 +86,10 @@ class Columns:
         for column in map(plain, self.names.values()):
             _require(column, present, where, "--columns names", "Correct --columns.")
         for column in self.prompt_columns:
-            remedy = "Add the column, or pass --prompt_template '{prompt}' to take the prompt as it is."
-            _require(column, present, where, "the prompt is made from", remedy)
+            off = "--prefixes '{}'" if column == plain(self.prefix_column) else "--prompt_template '{prompt}'"
+            _require(column, present, where, "the prompt is made from", f"Add the column, or pass {off}.")
+        if self.prompt_template and not Form.of(self.prompt_template).names:
+            say("warning", "--prompt_template names no {column}, so every row gets the same prompt")
         fields = [*self.names, *(["prompt"] if self.prompt_template else []), *present]
         if self.prefixes and "prompt" not in fields:
             raise PreftuneError(

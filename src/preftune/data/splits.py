@@ -3,7 +3,7 @@
 import hashlib
 import json
 import random
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 from preftune.console import say
@@ -37,9 +37,16 @@ class Split:
         return {type(example.prompt) for example in self.examples}
 
     def limit(self, most: int | None, seed: int) -> None:
-        """Keep a random sample, in its order: the first rows of a file are often all of one kind."""
+        """Keep a random sample of whole prompts, in order: a file's first rows are often all of one kind."""
         if most is not None and len(self.examples) > most:
-            kept = set(random.Random(seed).sample(range(len(self.examples)), most))
+            groups = defaultdict(list)
+            for index, example in enumerate(self.examples):
+                groups[str(example.prompt) if example.prompt else index].append(index)
+            draw = random.Random(seed)
+            shuffled = [
+                draw.sample(group, len(group)) for group in draw.sample([*groups.values()], len(groups))
+            ]
+            kept = set([index for group in shuffled for index in group][:most])
             for index, example in enumerate(self.examples):
                 if index not in kept:
                     self.ledger.drop(example.row, "over_max_eval_rows")
@@ -68,6 +75,8 @@ def training_splits(
                 say("note", f"not used unless named in --dataset_test_split: {', '.join(unused)}")
             return train, _hold_out(train, options)
         name = source.validation_split
+    elif name == train_name:
+        say("warning", f"the split {name} is both trained and evaluated on")
     return train, _read(source, name, "--dataset_test_split", options, kinds, saved)
 
 
@@ -84,7 +93,7 @@ def _read(
     ledger = Ledger(label, options.skip_bad_rows)
     present = columns_in(rows)
     columns = Columns.of(options, saved, present)
-    if str(columns) != str(Columns.of(options, None, present)):
+    if columns.exceeds(options):
         say("note", f"reading {label} as the model was trained: {columns}")
     return Split(read_examples(rows, ledger, kinds, columns), ledger, rows, columns)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import random
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from itertools import cycle, islice
 from typing import TYPE_CHECKING
 
 from preftune.data.examples import Example, Labelled, Pair, Row
@@ -53,7 +54,10 @@ def mismatched(items: list[Item], feeder: Feeder, seed: int) -> list[Item]:
 
 
 def rivals(examples: Sequence[Labelled]) -> Iterator[tuple[int, int]]:
-    """The indices of a good and a bad answer that came from one pair, or else answer one prompt."""
+    """The indices of a good and a bad answer that came from one pair, or else answer one prompt.
+
+    Where one class has fewer answers, they take turns, so that none of the other is left out.
+    """
     rows: dict[Row, list[int]] = defaultdict(list)
     for index, example in enumerate(examples):
         rows[example.row].append(index)
@@ -61,7 +65,7 @@ def rivals(examples: Sequence[Labelled]) -> Iterator[tuple[int, int]]:
     for group in rows.values() if were_pairs else _by_prompt(examples).values():
         if were_pairs or examples[group[0]].prompt:
             good, bad = ([index for index in group if examples[index].good == side] for side in (True, False))
-            yield from zip(good, bad, strict=False)
+            yield from islice(zip(cycle(good), cycle(bad)), max(len(good), len(bad)))
 
 
 def _by_prompt(examples: Sequence[Example]) -> dict[str, list[int]]:

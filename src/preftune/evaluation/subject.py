@@ -12,7 +12,8 @@ from preftune.models.blueprint import Blueprint, draw_up
 from preftune.models.cache import cached_scores
 from preftune.models.devices import choose_compute
 from preftune.models.loading import load_trained, untrained_head
-from preftune.models.origin import Origin, locate_model, require_role
+from preftune.models.locating import locate_model
+from preftune.models.origin import Origin, require_role
 from preftune.models.passes import score_all
 from preftune.models.probe import open_scorer
 from preftune.models.reference import open_reference

@@ -10,6 +10,7 @@ from preftune.console import count, say
 from preftune.data.examples import Example, Labelled, Pair
 from preftune.data.trees import Item
 from preftune.data.unpairing import mismatched, unpaired
+from preftune.errors import PreftuneError
 from preftune.kinds import Ranking
 from preftune.lazy import torch
 from preftune.methods.base import Batch, Losses, Method
@@ -47,6 +48,11 @@ class KTO(ReferenceOptions, Method):
         About("weight of a bad answer (if only one weight is given, the other is 1)", at_least=0),
     ] = None
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.desirable_weight == self.undesirable_weight == 0:
+            raise PreftuneError("both of KTO's weights are 0.", "Raise one, or leave both out.")
+
     @property
     def ranking(self) -> Ranking:
         return "implicit_reward"
@@ -70,6 +76,11 @@ class KTO(ReferenceOptions, Method):
             say(
                 "warning",
                 f"all answers are {'good' if good else 'bad'}, so there is no contrast to learn from",
+            )
+        elif not 0.5 * weights[1] * bad <= weights[0] * good <= 2 * weights[1] * bad:
+            say(
+                "warning",
+                "one class counts over twice as much as the other; without weights they are balanced",
             )
         if items[0].aside is None:
             say(

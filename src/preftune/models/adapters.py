@@ -6,6 +6,7 @@ from copy import deepcopy
 from typing import Any
 
 from peft import LoraConfig, PeftModel, get_peft_model
+from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
@@ -17,39 +18,36 @@ from preftune.options.training import LoraOptions
 
 
 def put_on(model: Any, origin: Origin, role: Role, *, trainable: bool) -> Any:
-    config = deepcopy(origin.adapter)
+    config, misfits = deepcopy(origin.adapter), "missing|unexpected"
     if (role == "reward") != (origin.role == "reward"):  # a policy's adapter, on its way into a reward model
-        config.task_type = None
-    with loading(
-        f"the adapter {origin.name}", "It must be put on the base that it was trained on: see --base_model."
-    ):
-        adapted = PeftModel.from_pretrained(
-            model, origin.name, config=config, revision=origin.revision, is_trainable=trainable
-        )
-        _require_all_used(adapted, origin)
-    return adapted
-
-
-def _require_all_used(model: Any, origin: Origin) -> None:
-    """PEFT loads the layers that it finds and passes over the rest."""
-    layers = {name for name, module in model.get_base_model().named_modules() if hasattr(module, "lora_A")}
-    saved = {key.partition(".lora_")[0] for key in origin.adapter_shapes if ".lora_" in key}
-    if odd := sorted(layer for layer in layers ^ saved if layer != "lm_head"):
-        raise ValueError(f"it and {origin.weights[0]} do not both have {odd[0]}")
+        config.task_type, misfits = None, "missing"
+    remedy = "It must be put on the base that it was trained on: see --base_model."
+    with loading(f"the adapter {origin.name}", remedy), warnings.catch_warnings():
+        # PEFT loads the layers that it finds, and only warns of the rest.
+        warnings.filterwarnings("error", rf"(?s).*({misfits}) adapter keys.*\.(lora|ia3|hada|lokr|oft)_")
+        try:
+            return PeftModel.from_pretrained(
+                model, origin.name, config=config, revision=origin.revision, is_trainable=trainable
+            )
+        except UserWarning:
+            raise ValueError(f"its layers are not those of {origin.weights[0]}") from None
 
 
 def merged(model: Any) -> Any:
     """A whole model that gives the numbers of the adapted one."""
     config = model.config
-    uses = Counter(weight for _, weight in model.named_parameters(remove_duplicate=False))
+    uses: Counter[Any] = Counter(weight for _, weight in model.named_parameters(remove_duplicate=False))
     for module in model.modules():
         # An adapter on one end of a tied pair would be merged into both.
-        if hasattr(module, "lora_A") and uses[(layer := module.get_base_layer()).weight] > 1:
+        layer = module.get_base_layer() if isinstance(module, BaseTunerLayer) else None
+        if layer is not None and uses[getattr(layer, "weight", None)] > 1:
             layer.weight = nn.Parameter(layer.weight.detach().clone(), requires_grad=False)
     tied = getattr(config, "tie_word_embeddings", False)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", message=".*tie_word_embeddings")
         whole = model.merge_and_unload()
+    if config.is_encoder_decoder:  # `shared` is never run, but loading fills the stacks from it
+        whole.get_input_embeddings().weight = whole.get_encoder().get_input_embeddings().weight
     if tied:  # an encoder-decoder's stacks are tied to its embedding by the same switch
         config.tie_word_embeddings = config.is_encoder_decoder or len(token_tables(whole)) == 1
     return whole
@@ -64,6 +62,9 @@ def add_lora(
     revision: str | None,
 ) -> Any:
     """Whatever has no trained weights yet (`new_modules`, `new_tokens`) is trained in full and saved."""
+    seq2seq = model.config.is_encoder_decoder
+    if seq2seq and "shared" in (*(options.lora_target_modules or []), *(options.lora_modules_to_save or [])):
+        raise PreftuneError("the model never runs its layer `shared`.", "Name embed_tokens instead.")
     names = {module: name for name, module in model.named_modules()}
     heads = [
         name
@@ -90,7 +91,6 @@ def add_lora(
         targets = _existing(model, options.lora_target_modules or [], "--lora_target_modules")
 
     tables = [table for table in tables if not _within(table, whole)]
-    seq2seq = model.config.is_encoder_decoder
     config = LoraConfig(
         task_type="SEQ_CLS" if role == "reward" else "SEQ_2_SEQ_LM" if seq2seq else "CAUSAL_LM",
         r=options.lora_r,

@@ -113,10 +113,9 @@ def _feeding(origin: Origin, role: Role, options: CommonOptions) -> Feeding:
                 f"--{name} is {asked[name]}, but {origin.name} has only {limit} positions.",
                 f"Use --{name} {limit} or less.",
             )
-    if options.max_length:  # it replaces all the saved limits
+    # A new limit replaces all the saved ones, and a policy's parts are not a judge's.
+    if options.max_length or (role == "judge") != (origin.role == "judge"):
         saved = replace(saved, max_prompt_length=None, max_completion_length=None)
-    if options.src_lang:
-        saved = replace(saved, tgt_lang=None)
     if options.chat_template:
         asked["strings_as_turns"] = options.chat_template != "none"
     feeding = replace(saved, **asked)

@@ -85,7 +85,10 @@ def _state(module: Any) -> Iterator[Any]:
             return
         yield repr([getattr(module, name) for name in _LORA_SWITCHES]).encode()
     elif hasattr(module, "peft_config"):
-        yield from (repr(each).encode() for each in module.peft_config.values() if each.peft_type != "LORA")
+        for config in module.peft_config.values():
+            if config.peft_type != "LORA":
+                settings = config.to_dict() | {"inference_mode": None}
+                yield repr({k: sorted(v) if isinstance(v, set) else v for k, v in settings.items()}).encode()
     for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
         yield f"{tensor.dtype}{tuple(tensor.shape)}".encode()
         yield tensor.detach().reshape(-1).view(torch.uint8).cpu().numpy()

@@ -42,7 +42,7 @@ def position_offset(config: Any) -> int:
 
 def why_not_fast(model: Any) -> str | None:
     config = model.config
-    if config.model_type not in (*ARCHITECTURES, *ENCODER_DECODERS):
+    if config.model_type not in (ENCODER_DECODERS if config.is_encoder_decoder else ARCHITECTURES):
         return f"it does not cover {config.model_type} models"
     if not type(model).__module__.startswith("transformers."):
         return "the model has code of its own"

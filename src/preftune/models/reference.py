@@ -2,7 +2,9 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
+from preftune.console import say
 from preftune.errors import PreftuneError
 from preftune.models.blueprint import Blueprint
 from preftune.models.devices import Compute
@@ -36,8 +38,14 @@ def _mismatch(reference: Origin, policy: Blueprint) -> str | None:
         policy.feeder.feeding.max_length, policy.origin.positions or reference.positions + 1
     ):
         return f"has only {reference.positions} positions, fewer than --max_length"
-    if reference.live is None and reference.name != policy.origin.name:
-        theirs, ours = load_tokenizer(reference, None).get_vocab(), policy.tokenizer.get_vocab()
-        if any(ours.get(token) != index for token, index in theirs.items()):
-            return "has another vocabulary than the policy"
+    if reference.name == policy.origin.name or not getattr(reference.live, "name_or_path", True):
+        return None
+    try:
+        theirs = load_tokenizer(replace(reference, live=None), None).get_vocab()
+    except PreftuneError:
+        say("note", f"{reference.name} has no tokenizer; it is taken to have the policy's vocabulary")
+        return None
+    ours = policy.tokenizer.get_vocab()
+    if any(ours.get(token) != index for token, index in theirs.items()):
+        return "has another vocabulary than the policy"
     return None

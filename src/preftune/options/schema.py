@@ -82,8 +82,8 @@ class Option:
             return value
         if self.takes_many:
             items = value if isinstance(value, list | tuple | set) else [value]
-            if items and all(isinstance(item, str) for item in items):
-                return [word.strip() for item in items for word in item.split(",") if word.strip()]
+            if items and all(type(item) in (str, int) for item in items):
+                return [word.strip() for item in items for word in str(item).split(",") if word.strip()]
         if get_origin(kind) is dict:
             mapping = json.loads(value) if isinstance(value, str) else value
             if isinstance(mapping, dict) and get_args(kind)[1] is not str:

@@ -31,7 +31,7 @@ def resolved(method: M, blueprint: Blueprint, columns: Columns, compute: Compute
         "fp16": False,
         "max_batch_tokens": compute.max_batch_tokens,
         "chat_template": method.chat_template or ("auto" if feeding.strings_as_turns else "none"),
-        "columns": columns.names or None,
+        "columns": columns.names or method.columns,
         "prompt_template": columns.prompt_template or method.prompt_template,
         "prefixes": columns.prefixes or method.prefixes,
         "prefix_column": columns.prefix_column if columns.prefixes else None,

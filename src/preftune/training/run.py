@@ -13,11 +13,13 @@ from preftune.console import count, say
 from preftune.data.columns import Columns
 from preftune.data.splits import Split
 from preftune.data.trees import Item
+from preftune.errors import PreftuneError
 from preftune.methods.base import Method
 from preftune.models.blueprint import Blueprint, draw_up
 from preftune.models.devices import choose_compute
 from preftune.models.loading import check_adapter_options, load_for_training
-from preftune.models.origin import Origin, locate, locate_model, require_role, unwrap
+from preftune.models.locating import locate_model, locate_reference
+from preftune.models.origin import Origin, require_role, unwrap
 from preftune.models.patches import checkpointed
 from preftune.models.probe import open_scorer
 from preftune.models.record import Record
@@ -39,7 +41,7 @@ def run(method: Method, train: Split, held_out: Split | None, folder: RunFolder)
     origin = locate_model(method)
     require_role(origin, method.role, merging=method.merge_adapter)
     check_adapter_options(origin, method)
-    named_reference = _named_reference(method)
+    named_reference = _named_reference(method, origin)
     forms = train.forms | (held_out.forms if held_out else set())
     blueprint = draw_up(origin, method.role, method, forms=forms, training=True)
     items = _encode(method, blueprint, train, training=True)
@@ -120,10 +122,15 @@ def _encode(method: Method, blueprint: Blueprint, split: Split, *, training: boo
     return method.arrange(items, blueprint.feeder)
 
 
-def _named_reference(method: Method) -> Origin | None:
+def _named_reference(method: Method, policy: Origin) -> Origin | None:
     if not isinstance(method, ReferenceOptions) or method.ref_model in (None, method.model):
         return None
-    return locate(method.ref_model, None, method.trust_remote_code)
+    if method.ref_model == "none":
+        raise PreftuneError(
+            f"{method.name} needs a reference.",
+            "Remove --ref_model, and it is --model as it is at the start.",
+        )
+    return locate_reference(method.ref_model, policy)
 
 
 def _record(method: Method, blueprint: Blueprint, reference: Origin, columns: Columns) -> Record:

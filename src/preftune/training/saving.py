@@ -1,7 +1,7 @@
 """Write a model so that plain transformers or PEFT loads it."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -22,11 +22,10 @@ class Saver:
     _has_own_base: bool = False
 
     def save(self, folder: Path) -> None:
-        # An adapter holds the rows of the tokens that it trains. PEFT would add the whole embedding,
-        # which is needed only if the adapter came with one.
-        tables = bool(self.blueprint.origin.adapter_tables) and not self._has_own_base
-        options = {} if self.model is unwrap(self.model) else {"save_embedding_layers": tables}
-        self._write(self.model, folder, **options)
+        if self.model is unwrap(self.model):
+            self._write(self.model, folder)
+        else:
+            self._write_adapter(folder)
         self.record.write(folder)
 
     def checkpoint(self, folder: Path) -> Path:
@@ -43,6 +42,18 @@ class Saver:
         self._write(unwrap(self.model), folder, state_dict=weights)
         self.model.active_peft_config.base_model_name_or_path = str(folder)
         self._has_own_base = True
+
+    def _write_adapter(self, folder: Path) -> None:
+        # An adapter holds the rows of the tokens that it trains. PEFT would add the whole embedding,
+        # which is needed only if the adapter came with one.
+        tables = bool(self.blueprint.origin.adapter_tables) and not self._has_own_base
+        name = self.model.active_adapter
+        self._write(self.model, folder, save_embedding_layers=tables, selected_adapters=[name])
+        if name != "default":  # PEFT has put it in a folder of that name
+            for file in list((folder / name).glob("adapter_*")):
+                file.rename(folder / file.name)
+            with suppress(OSError):
+                (folder / name).rmdir()
 
     def _write(self, model: Any, folder: Path, **options: Any) -> None:
         folder.mkdir(parents=True, exist_ok=True)
