@@ -13,7 +13,7 @@ def test_help_imports_nothing_heavy():
     code = (
         "import sys; from preftune.cli.main import main\n"
         f"for name in {list(COMMANDS)}: main([name, '--help'])\n"
-        "sys.exit(bool({'torch', 'transformers', 'datasets'} & set(sys.modules)))"
+        "sys.exit(bool({'torch', 'transformers', 'datasets', 'numpy'} & set(sys.modules)))"
     )
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=False)
     assert (result.returncode, result.stdout.count("usage: preftune")) == (0, len(COMMANDS))

@@ -5,14 +5,15 @@ from __future__ import annotations
 import random
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import cycle, islice
 from typing import TYPE_CHECKING
 
 from preftune.data.examples import Example, Labelled, Pair, Row
-from preftune.data.trees import Item, Tree
 
 if TYPE_CHECKING:
     from preftune.data.feeders.base import Feeder
+    from preftune.data.trees import Item
 
 
 def unpaired(items: Sequence[Item]) -> list[Item]:
@@ -27,7 +28,7 @@ def unpaired(items: Sequence[Item]) -> list[Item]:
             example = Labelled(
                 row=pair.row, prompt=pair.prompt, tools=pair.tools, completion=answer, good=good
             )
-            singles.append(Item(example, Tree(item.tree.prefix, (branch,))))
+            singles.append(item._replace(example=example, tree=replace(item.tree, branches=(branch,))))
     return singles
 
 

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, ClassVar, Self
 
 from preftune.data.examples import Example, Pair
 from preftune.data.ledger import Ledger
-from preftune.data.trees import Item
 from preftune.kinds import Ranking, Role
 from preftune.lazy import torch
 from preftune.options.training import TrainOptions
 
 if TYPE_CHECKING:
     from preftune.data.feeders.base import Feeder
+    from preftune.data.trees import Item
 
 
 @dataclass(frozen=True)

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from preftune.data.examples import Pair
-from preftune.data.trees import Item
 from preftune.evaluation.metrics import wins
 from preftune.kinds import Ranking
 from preftune.methods.base import Batch, Losses, Method
 from preftune.options.judging import JudgeOptions
+
+if TYPE_CHECKING:
+    from preftune.data.trees import Item
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,7 +28,7 @@ class Judge(JudgeOptions, Method):
 
     def draw(self, item: Item, coin: bool) -> Item:
         """One of the two orders."""
-        return Item(item.example, item.trees[coin])
+        return item._replace(tree=item.trees[coin], aside=None)
 
     def losses(self, batch: Batch) -> Losses:
         """Cross-entropy over the two labels. Held-out rows are asked in both orders."""

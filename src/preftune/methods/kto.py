@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Annotated, Self
 
 from preftune.console import count, say
 from preftune.data.examples import Example, Labelled, Pair
-from preftune.data.trees import Item
 from preftune.data.unpairing import mismatched, unpaired
 from preftune.errors import PreftuneError
 from preftune.kinds import Ranking
@@ -19,6 +18,7 @@ from preftune.options.training import ReferenceOptions
 
 if TYPE_CHECKING:
     from preftune.data.feeders.base import Feeder
+    from preftune.data.trees import Item
 
 
 def kto_loss(
