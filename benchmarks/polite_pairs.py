@@ -1,7 +1,8 @@
 """Make the pairs of docs/results.md from ParaDetox: python -m benchmarks.polite_pairs TRAIN TEST FOLDER
 
 Both inputs are JSON Lines with `toxic_sentence` and `neutral_sentence`. Beside FOLDER go
-FOLDER-all.jsonl, with every test pair, and FOLDER-scarce.jsonl, labelled rows of which one in five is good.
+FOLDER-all.jsonl, with every test pair; FOLDER-scarce.jsonl, labelled rows of which one in five is good; and
+FOLDER-tuning.jsonl, further training pairs on which to choose settings.
 """
 
 import json
@@ -30,12 +31,18 @@ def scarce_labels(pairs: list[dict[str, str]]) -> list[dict[str, object]]:
     return bad + [{"prompt": "", "completion": pair["chosen"], "label": True} for pair in pairs[::4]]
 
 
+def not_shorter(pairs: list[dict[str, str]]) -> list[dict[str, str]]:
+    """Preferring the shorter text wins most pairs, so measure where it does not."""
+    return [pair for pair in pairs if len(pair["chosen"]) >= len(pair["rejected"])]
+
+
 def main(train: str, test: str, folder: str) -> None:
-    training, testing = read_pairs(train)[:TRAINING_PAIRS], read_pairs(test)
+    pairs, testing = read_pairs(train), read_pairs(test)
+    training = pairs[:TRAINING_PAIRS]
     files = {
         f"{folder}/train.jsonl": training,
-        # Preferring the shorter text wins most pairs, so test where it does not.
-        f"{folder}/test.jsonl": [pair for pair in testing if len(pair["chosen"]) >= len(pair["rejected"])],
+        f"{folder}/test.jsonl": not_shorter(testing),
+        f"{folder}-tuning.jsonl": not_shorter(pairs[TRAINING_PAIRS:])[:300],
         f"{folder}-all.jsonl": testing,
         f"{folder}-scarce.jsonl": scarce_labels(training),
     }

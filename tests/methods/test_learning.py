@@ -55,7 +55,7 @@ def test_preferences_are_learnt(train, model_of, command, family, options):
 
 @pytest.mark.parametrize("family", ["llama", "flan-t5"])
 def test_a_judge_learns_the_answers_and_not_their_places(train, model_of, family):
-    options = {"learning_rate": 3e-3, "num_train_epochs": 12, "judge_template": "{prompt}:{a} |{b} ="}
+    options = {"learning_rate": 2e-3, "num_train_epochs": 20, "judge_template": "{a} |{prompt}:{b} ="}
     before, after = (
         train("judge", model_of(family), TRAIN, eval_data=UNSEEN, **options).summary["eval"].values()
     )
