@@ -115,3 +115,9 @@ def test_m2m100s_own_tokenizer(train, command):
         preftune.eval(model=run.output_dir, data=PAIRS, max_prompt_length=6)["rows"]["noted"]["prompt_cut"]
         >= 2
     )
+
+
+def test_a_language_token_after_the_text_is_refused():
+    tokenizer = tiny.nllb_tokenizer(legacy_behaviour=True, tgt_lang="deu_Latn")
+    with pytest.raises(PreftuneError, match="puts the language token after the text"):
+        fed(tiny.save_model("legacy", "m2m_100", tokenizer), PAIRS)
