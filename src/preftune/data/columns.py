@@ -8,7 +8,7 @@ from preftune.console import quote, say
 from preftune.data.examples import Example, Row
 from preftune.data.fields import read_text
 from preftune.data.placeholders import Form
-from preftune.data.transcripts import find_turns
+from preftune.data.transcripts import prompt_turns
 from preftune.errors import BadRow, PreftuneError, nearest
 from preftune.options.common import ColumnOptions
 
@@ -116,7 +116,7 @@ class Columns:
                 f"Add it to --prefixes (which has {', '.join(self.prefixes)})",
             )
         if isinstance(prompt, str):
-            asked = [turn for turn in find_turns(prompt + "\n\nAssistant:") if turn.role == "user"]
+            asked = [turn for turn in prompt_turns(prompt) if turn.role == "user"]
             start = len(prompt) - len(prompt[asked[-1].content_start :].lstrip()) if asked else 0
             return replace(example, prompt=prompt[:start] + self.prefixes[key] + prompt[start:])
         last = max((index for index, turn in enumerate(prompt) if turn["role"] == "user"), default=None)

@@ -31,6 +31,11 @@ def find_turns(text: str) -> list[Turn]:
     return turns if any(turn.role == "assistant" for turn in turns) else []
 
 
+def prompt_turns(prompt: str) -> list[Turn]:
+    """As `find_turns`, for a dialogue that may not have reached an assistant turn yet."""
+    return find_turns(prompt + "\n\nAssistant:")
+
+
 def split_shared(*texts: str) -> tuple[str, list[str]]:
     """Part whole texts into a prompt and answers, at the last turn boundary that they share."""
     all_turns = [find_turns(text) for text in texts]

@@ -34,9 +34,7 @@ def open_reference(
 def _mismatch(reference: Origin, policy: Blueprint) -> str | None:
     if reference.family != policy.origin.family:
         return f"is of another family ({reference.family}) than the policy ({policy.origin.family})"
-    if reference.positions and reference.positions < min(
-        policy.feeder.feeding.max_length, policy.origin.positions or reference.positions + 1
-    ):
+    if reference.positions and reference.positions < policy.feeder.feeding.max_length:
         return f"has only {reference.positions} positions, fewer than --max_length"
     if reference.name == policy.origin.name or not getattr(reference.live, "name_or_path", True):
         return None

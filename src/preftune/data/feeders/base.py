@@ -11,6 +11,7 @@ from preftune.data.examples import Example, Text
 from preftune.data.feeding import Feeding
 from preftune.data.ledger import Ledger
 from preftune.data.spelling import SpellingCheck
+from preftune.data.templates import lost_tool_call
 from preftune.data.trees import Item, Tokens, Tree
 from preftune.data.vocabulary import Vocabulary
 
@@ -81,6 +82,14 @@ class Feeder(ABC):
 
 def calls_tools(answer: Text) -> bool:
     return not isinstance(answer, str) and any(turn.get("tool_calls") for turn in answer)
+
+
+def account_for_tools(example: Example, notes: set[str]) -> None:
+    """For a model that is shown only the text of each turn."""
+    if any(map(calls_tools, example.answers)):
+        raise lost_tool_call()
+    if example.tools or calls_tools(example.prompt):
+        notes.add("tools_unused")
 
 
 def _oddities(example: Example) -> set[str]:

@@ -9,12 +9,12 @@ import numpy as np
 from preftune.console import quote
 from preftune.data import transcripts
 from preftune.data.examples import Example, Text, content_of
-from preftune.data.feeders.base import Drop, Feeder, calls_tools
+from preftune.data.feeders.base import Drop, Feeder, account_for_tools
 from preftune.data.feeders.framing import Frame, Framer
 from preftune.data.feeding import Feeding
 from preftune.data.placeholders import Form
 from preftune.data.spelling import SpellingCheck
-from preftune.data.templates import MARK, ChatTemplate, Span, lost_tool_call
+from preftune.data.templates import MARK, ChatTemplate, Span
 from preftune.data.trees import Item, Tokens, Tree
 from preftune.data.vocabulary import Vocabulary
 from preftune.errors import BadRow, PreftuneError
@@ -99,10 +99,7 @@ class JudgeFeeder(Feeder):
         return list(shared), [ids[-1] for ids in spellings]
 
     def _item(self, example: Example, notes: set[str], spelling: SpellingCheck) -> Item:
-        if any(map(calls_tools, example.answers)):
-            raise lost_tool_call()
-        if example.tools or calls_tools(example.prompt):
-            notes.add("tools_unused")
+        account_for_tools(example, notes)
         if example.prompt and "prompt" not in self.form.names:
             notes.add("prompt_unused")
         prompt, chosen, rejected = self._defused(
@@ -117,7 +114,7 @@ class JudgeFeeder(Feeder):
 
         source, target = self._framer.frames(example.row) if self._framer else [Frame(self._opening, [])] * 2
         caps = self._caps(questions, self.feeding.max_length - source.size, notes)
-        dialogue = bool(transcripts.find_turns(prompt + "\n\nAssistant:"))  # its last turn matters most
+        dialogue = bool(transcripts.prompt_turns(prompt))  # its last turn matters most
         first, second = (
             self._tree(question.cut(*caps, keep_prompt_end=dialogue), source, target, labels)
             for question, labels in zip(questions, (self.labels, self.labels[::-1]), strict=True)

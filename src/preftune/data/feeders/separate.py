@@ -5,12 +5,12 @@ from functools import cache
 
 from preftune.data import transcripts
 from preftune.data.examples import Demonstration, Example, Text
-from preftune.data.feeders.base import Drop, Feeder, calls_tools
+from preftune.data.feeders.base import Drop, Feeder, account_for_tools
 from preftune.data.feeders.framing import Frame, Framer
 from preftune.data.feeders.marking import ending
 from preftune.data.feeding import Feeding
 from preftune.data.spelling import SpellingCheck
-from preftune.data.templates import Plain, Rendered, Span, lost_tool_call
+from preftune.data.templates import Plain, Rendered, Span
 from preftune.data.trees import Ids, Item, Tokens, Tree
 from preftune.data.vocabulary import Encoding, Vocabulary
 
@@ -27,6 +27,7 @@ class SeparateFeeder(Feeder):
 
     def _item(self, example: Example, notes: set[str], spelling: SpellingCheck) -> Item:
         source, target = self._framer.frames(example.row)
+        account_for_tools(example, notes)
         dialogues = [self._dialogue(example, answer, notes) for answer in example.answers]
         if not example.prompt:
             notes.add("empty_prompt")
@@ -39,10 +40,6 @@ class SeparateFeeder(Feeder):
     def _dialogue(self, example: Example, answer: Text, notes: set[str]) -> Plain:
         prompt = example.prompt
         scope = example.scope if isinstance(example, Demonstration) else "answer"
-        if calls_tools(answer):
-            raise lost_tool_call()
-        if example.tools or calls_tools(prompt):
-            notes.add("tools_unused")
         if not isinstance(prompt, str) and not isinstance(answer, str):
             if scope == "conversation" and any(turn["role"] == "assistant" for turn in prompt):
                 notes.add("last_turn_only")
