@@ -24,6 +24,8 @@ class Job:
     usual_rows_per_pass: int | None = None
     """By default the whole update."""
     lora_targets: tuple[str, ...] = ()
+    peer: str = "peer"
+    """The name of its script, its requirements and its environment."""
 
 
 JOBS = {
@@ -38,7 +40,17 @@ JOBS = {
         lora_targets=("q", "v"),
     ),
     "judge": Job("google/flan-t5-small", rows_per_update=8, max_length=640, usual_rows_per_pass=4),
+    "ppo": Job("distilbert/distilgpt2", rows_per_update=128, max_length=1024, peer="peer_ppo"),
 }
+PPO = {
+    "reward_model": "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
+    "reward_label": "POSITIVE",
+    "learning_rate": 1.41e-5,
+    "ppo_epochs": 4,
+    "init_kl_coef": 0.2,
+    "target": 6,
+}
+REPLY_BUDGETS = (4, 29)
 
 
 @dataclass(frozen=True)
@@ -48,9 +60,10 @@ class Measurement:
     rows: int
 
 
-def peer_python(folder: Path) -> Path:
+def peer_python(folder: Path, peer: str) -> Path:
     """Install the peer, unless the folder has these very versions already."""
-    requirements = HERE / "peer-requirements.txt"
+    suffix = peer.removeprefix("peer").replace("_", "-")
+    folder, requirements = folder.with_name(folder.name + suffix), HERE / f"peer{suffix}-requirements.txt"
     python, installed = folder / "bin" / "python", folder / requirements.name
     if not installed.exists() or installed.read_text() != requirements.read_text():
         print(f"installing the peer in {folder}", file=sys.stderr)
@@ -62,6 +75,24 @@ def peer_python(folder: Path) -> Path:
 
 def command(side: str, name: str, data: str, folder: str, peer: Path) -> list[str]:
     job = JOBS[name]
+    settings = ppo_settings(job, side) if name == "ppo" else offline_settings(job, side)
+    if side != "preftune":
+        script = HERE / f"{job.peer}.py"
+        return [str(peer), str(script), name, side, job.model, data, folder, json.dumps(settings)]
+    ours = {"model": job.model, "data": data, "output_dir": folder, "eval_fraction": 0, "use_cpu": True}
+    if job.lora_targets:
+        ours |= {"use_peft": True, "lora_target_modules": ",".join(job.lora_targets)}
+    return [sys.executable, "-m", "preftune", name, *(f"--{k}={v}" for k, v in (settings | ours).items())]
+
+
+def ppo_settings(job: Job, side: str) -> dict[str, object]:
+    least, most = REPLY_BUDGETS
+    if side == "preftune":
+        return PPO | {"batch_size": job.rows_per_update, "min_reply_budget": least, "max_new_tokens": most}
+    return PPO | {"batch_size": job.rows_per_update, "budgets": REPLY_BUDGETS}
+
+
+def offline_settings(job: Job, side: str) -> dict[str, object]:
     per_pass = job.tuned_rows_per_pass if side == "tuned" else job.usual_rows_per_pass or job.rows_per_update
     settings: dict[str, object] = {
         "per_device_train_batch_size": per_pass,
@@ -71,12 +102,7 @@ def command(side: str, name: str, data: str, folder: str, peer: Path) -> list[st
     }
     if job.lora_targets:
         settings |= {"lora_r": 16, "lora_alpha": 32, "lora_target_modules": job.lora_targets}
-    if side != "preftune":
-        return [str(peer), str(HERE / "peer.py"), name, side, job.model, data, folder, json.dumps(settings)]
-    ours = {"model": job.model, "data": data, "output_dir": folder, "eval_fraction": 0, "use_cpu": True}
-    if job.lora_targets:
-        ours |= {"use_peft": True, "lora_target_modules": ",".join(job.lora_targets)}
-    return [sys.executable, "-m", "preftune", name, *(f"--{k}={v}" for k, v in (settings | ours).items())]
+    return settings
 
 
 def measure(side: str, name: str, data: str, peer: Path, threads: int) -> Measurement:
@@ -121,7 +147,7 @@ def main() -> None:
         if name not in JOBS or not Path(data).is_file():
             parser.error(f"{name}={data}: give {' or '.join(JOBS)}, then =, then a file that exists")
 
-    peer = peer_python(arguments.peer_env)
+    peers = {name: peer_python(arguments.peer_env, JOBS[name].peer) for name, _ in jobs}
     lines = [
         "| job | rows | preftune | tuned peer | usual peer | against tuned | against usual |",
         "| --- " * 7 + "|",
@@ -130,7 +156,7 @@ def main() -> None:
         runs: dict[str, list[Measurement]] = {side: [] for side in SIDES}
         for _ in range(arguments.repeats):
             for side in SIDES:  # in turn, so that a slow spell of the machine hits all of them
-                runs[side].append(run := measure(side, name, data, peer, arguments.threads))
+                runs[side].append(run := measure(side, name, data, peers[name], arguments.threads))
                 print(f"{name}, {side}: {run.seconds:.1f} s, {run.peak_gb:.1f} GB", file=sys.stderr)
         lines.append(table_row(name, runs))
     print("\n".join(lines))

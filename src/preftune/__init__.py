@@ -3,21 +3,27 @@
 Each command is a function here, with the command's options as keyword arguments.
 """
 
-from preftune.commands import demo, dpo, eval, judge, kto, orpo, reward, score, sft
+from preftune.commands import demo, dpo, eval, generate, grpo, judge, kto, orpo, ppo, reward, score, sft
+from preftune.commands.stepping import GRPOTrainer, PPOTrainer
 from preftune.errors import PreftuneError
 from preftune.training.folder import Run
 from preftune.version import __version__
 
 __all__ = [
+    "GRPOTrainer",
+    "PPOTrainer",
     "PreftuneError",
     "Run",
     "__version__",
     "demo",
     "dpo",
     "eval",
+    "generate",
+    "grpo",
     "judge",
     "kto",
     "orpo",
+    "ppo",
     "reward",
     "score",
     "sft",

@@ -22,6 +22,10 @@ class BadRow(PreftuneError):
     """One row cannot be used. `Ledger.reading` adds where it is, or skips it if asked to."""
 
 
+class RewardFailed(PreftuneError):
+    """A reward could not be given. The policy is unharmed."""
+
+
 class NotFinite(PreftuneError):
     """A score, loss or gradient became NaN or infinite."""
 

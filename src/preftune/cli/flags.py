@@ -39,7 +39,7 @@ def read_flags(command: Command, arguments: list[str]) -> Iterator[Setting]:
 
 
 def overview() -> str:
-    commands = "\n".join(f"  {command.name:8}{command.summary}" for command in COMMANDS.values())
+    commands = "\n".join(f"  {command.name:10}{command.summary}" for command in COMMANDS.values())
     return (
         "usage: preftune COMMAND [options]\n\n"
         "Teach a language model what people prefer, and see whether it worked.\n\n"

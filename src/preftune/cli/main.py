@@ -66,6 +66,6 @@ def _show(result: Any, options: Any) -> None:
         print(json.dumps(result) if options.json else plain_table({"": result}))
     elif options.output is None:
         for row in result:
-            print(json.dumps(row, default=str))
+            print(json.dumps(row, default=str), flush=True)
     else:
-        say("saved", f"{count(len(result), 'row')} in {options.output}")
+        say("saved", f"{count(sum(1 for _ in result), 'row')} in {options.output}")

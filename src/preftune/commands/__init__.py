@@ -3,19 +3,21 @@
 Heavy libraries are imported only when one runs, and only after its options and data have been checked.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from importlib import import_module
 from inspect import signature
 from typing import Any, ParamSpec, TypeVar
 
 from preftune.methods.dpo import DPO
+from preftune.methods.grpo import GRPO
 from preftune.methods.judge import Judge
 from preftune.methods.kto import KTO
 from preftune.methods.orpo import ORPO
+from preftune.methods.ppo import PPO
 from preftune.methods.reward import Reward
 from preftune.methods.sft import SFT
-from preftune.options.inference import DemoOptions, EvalOptions, ScoreOptions
+from preftune.options.inference import DemoOptions, EvalOptions, GenerateOptions, ScoreOptions
 from preftune.options.resolve import Setting, resolve
 from preftune.training.folder import Run
 
@@ -45,7 +47,8 @@ def _command(
     command = COMMANDS[name] = Command(name, summary, options, module)
 
     def call(**values: Any) -> Any:
-        return command.run(resolve(command.options, [Setting(*item) for item in values.items()]))
+        result = command.run(resolve(command.options, [Setting(*item) for item in values.items()]))
+        return list(result) if isinstance(result, Iterator) else result
 
     call.__name__ = call.__qualname__ = name
     call.__doc__ = f"{summary} The options are those of `preftune {name} --help`."
@@ -59,6 +62,11 @@ judge = _command("judge", Judge, "training", Run, "Train a model to say which of
 dpo = _command("dpo", DPO, "training", Run, "Train a policy on pairs, with DPO, IPO or SimPO.")
 orpo = _command("orpo", ORPO, "training", Run, "Train a policy on pairs, without a reference.")
 kto = _command("kto", KTO, "training", Run, "Train a policy on answers labelled good or bad.")
+ppo = _command("ppo", PPO, "training", Run, "Train a policy on prompts and any reward, with a value head.")
+grpo = _command("grpo", GRPO, "training", Run, "Train a policy on prompts and any reward, with GRPO or RLOO.")
+generate = _command(
+    "generate", GenerateOptions, "generating", list[dict[str, Any]], "Add a policy's reply to every row."
+)
 score = _command("score", ScoreOptions, "scoring", list[dict[str, Any]], "Add a model's scores to every row.")
 eval = _command("eval", EvalOptions, "evaluating", dict[str, Any], "Measure a model on labelled data.")
 demo = _command(

@@ -2,12 +2,18 @@
 
 from preftune.console import say
 from preftune.data.splits import training_splits
+from preftune.errors import PreftuneError
 from preftune.methods.base import Method
+from preftune.methods.online import OnlineMethod
 from preftune.models.record import saved_columns
 from preftune.training.folder import Run, RunFolder
 
 
 def main(method: Method) -> Run:
+    if isinstance(method, OnlineMethod) and not method.reward_count:
+        raise PreftuneError(
+            f"{method.name} needs a reward.", "Give --reward_model, --reward_function or --judge."
+        )
     folder = RunFolder(str(method.output_dir), method.model, method.data, with_base=method.merge_adapter)
     train, held_out = training_splits(
         method, method.kinds, saved_columns(method.model, method.model_revision)

@@ -32,6 +32,11 @@ class Example:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Opening(Example):
+    """A text whose first tokens are to be the prompt."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Pair(Example):
     chosen: Text
     rejected: Text
@@ -60,3 +65,8 @@ class Labelled(Demonstration):
 
 def content_of(message: Message) -> str:
     return message.get("content") or ""
+
+
+def as_answer(prompt: Text, reply: str) -> Text:
+    """In the form of the prompt: a string, or a turn."""
+    return str(reply) if isinstance(prompt, str) else [{"role": "assistant", "content": str(reply)}]

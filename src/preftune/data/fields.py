@@ -67,6 +67,14 @@ def read_margin(value: Any) -> float:
     return margin
 
 
+def finite_number(value: Any) -> float | None:
+    try:
+        number = math.nan if isinstance(value, str) else float(value)
+    except (TypeError, ValueError, RuntimeError, OverflowError):
+        return None
+    return number if math.isfinite(number) else None
+
+
 def read_tools(value: Any) -> list[dict[str, Any]] | None:
     tools = _unpack("tools", value) if isinstance(value, str) and value else value
     if tools and not (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):

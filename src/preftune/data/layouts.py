@@ -7,7 +7,17 @@ from typing import Any
 from preftune.console import quote, say
 from preftune.data import transcripts
 from preftune.data.columns import Columns, column_value, plain
-from preftune.data.examples import Demonstration, Example, Labelled, Message, Pair, Row, Text, content_of
+from preftune.data.examples import (
+    Demonstration,
+    Example,
+    Labelled,
+    Message,
+    Opening,
+    Pair,
+    Row,
+    Text,
+    content_of,
+)
 from preftune.data.fields import (
     holds_messages_as_text,
     read_label,
@@ -75,7 +85,12 @@ def read_examples(
                 examples.append(columns.prefixed(example) if columns.prefixes else example)
     ledger.require_rows()
     misnamed = [column for column in unused if column in _PROMPT_LIKE or nearest(column, ["prompt"])]
-    if misnamed and "prompt" not in offered and layout.kind is Pair and not any(e.prompt for e in examples):
+    if (
+        misnamed
+        and "prompt" not in offered
+        and "chosen" in layout.required
+        and not any(e.prompt for e in examples)
+    ):
         raise PreftuneError(
             f"{ledger.source} has no prompt column, but it has {quote(misnamed[0])}.",
             "Rename that column to prompt or name it in --columns, or remove it if the answers stand alone.",
@@ -187,10 +202,39 @@ def _document(row: Row, fields: Fields) -> Demonstration:
     return Demonstration(row=row, prompt="", completion=text, scope="document")
 
 
+def _question(row: Row, prompt: Text) -> Example:
+    if not isinstance(prompt, str) and prompt and prompt[-1]["role"] == "assistant":
+        raise BadRow("the prompt ends in an assistant turn.", "End it in the turn that is to be answered")
+    return Example(row=row, prompt=prompt or "")
+
+
+def read_prompt(row: Row, fields: Fields) -> Example:
+    return _question(row, read_text("prompt", fields["prompt"]))
+
+
+def _prompt_of_pair(row: Row, fields: Fields) -> Example:
+    return _question(row, _pair(row, fields).prompt)
+
+
+def _prompt_of_conversation(row: Row, fields: Fields) -> Example:
+    turns = read_text("messages", fields["messages"])
+    if isinstance(turns, str):
+        raise BadRow("messages is text, not a list of messages.", "Name the column prompt")
+    return _question(row, turns[:-1] if turns and turns[-1]["role"] == "assistant" else turns)
+
+
+def _opening(row: Row, fields: Fields) -> Opening:
+    return Opening(row=row, prompt=_document(row, fields).completion)
+
+
 _LAYOUTS = (
     Layout(Pair, ("chosen", "rejected"), _pair, optional=("prompt", "margin")),
     Layout(Labelled, ("prompt", "completion", "label"), _labelled),
     Layout(Demonstration, ("prompt", "completion"), _completion),
     Layout(Demonstration, ("messages",), _conversation),
     Layout(Demonstration, ("text",), _document),
+    Layout(Example, ("prompt",), read_prompt),
+    Layout(Example, ("chosen", "rejected"), _prompt_of_pair),
+    Layout(Example, ("messages",), _prompt_of_conversation),
+    Layout(Opening, ("text",), _opening),
 )

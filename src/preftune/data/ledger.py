@@ -17,9 +17,10 @@ _DROPS = {
     "no_room": "--max_length leaves no room for the answer, or --max_prompt_length none for the prompt",
     "over_max_eval_rows": "beyond --max_eval_rows",
     "empty": "no text",
+    "short_text": "shorter than --min_text_length",
     "bad_label": "labelled bad",
 }
-_NOTES = {
+NOTES = {
     "prompt_cut": "the prompt was cut to fit the length limit",
     "answer_cut": "an answer was cut to fit the length limit",
     "empty_prompt": "the prompt is empty",
@@ -82,7 +83,7 @@ class Ledger:
     def report(self, label: str) -> None:
         held_out = f", {self.held_out:,} held out" if self.held_out else ""
         lines = [f"{self.source}: {count(self.read, 'row')} read, {self.used:,} used{held_out}"]
-        lines += self._lines("dropped", self.dropped, _DROPS) + self._lines("kept", self.noted, _NOTES)
+        lines += self._lines("dropped", self.dropped, _DROPS) + self._lines("kept", self.noted, NOTES)
         if self.unknown_tokens:
             shares = ", ".join(f"{group} {100 * share:.3g}%" for group, share in self.unknown_tokens.items())
             lines.append(f"unknown tokens: {shares}")

@@ -11,10 +11,12 @@ from preftune.data.columns import Columns, column_value
 from preftune.data.examples import Example, Row
 from preftune.data.layouts import columns_in, read_examples
 from preftune.data.ledger import Ledger
+from preftune.data.prompts import fit_to_open
 from preftune.data.sources import Source, open_source
 from preftune.errors import PreftuneError
 from preftune.options.common import CommonOptions
-from preftune.options.inference import InferenceOptions
+from preftune.options.inference import SplitChoice
+from preftune.options.sampling import PromptOptions
 from preftune.options.training import TrainOptions
 
 _DEFAULT_FRACTION = 0.05
@@ -80,7 +82,7 @@ def training_splits(
     return train, _read(source, name, "--dataset_test_split", options, kinds, saved)
 
 
-def inference_split(options: InferenceOptions, kinds: Kinds, saved: Columns | None = None) -> Split:
+def inference_split(options: SplitChoice, kinds: Kinds, saved: Columns | None = None) -> Split:
     source = open_source(options.data, options.dataset_config)
     name = options.split or source.only_split or source.validation_split
     return _read(source, name, "--split", options, kinds, saved)
@@ -95,7 +97,10 @@ def _read(
     columns = Columns.of(options, saved, present)
     if columns.exceeds(options):
         say("note", f"reading {label} as the model was trained: {columns}")
-    return Split(read_examples(rows, ledger, kinds, columns), ledger, rows, columns)
+    examples = read_examples(rows, ledger, kinds, columns)
+    if isinstance(options, PromptOptions):
+        examples = fit_to_open(examples, ledger, options)
+    return Split(examples, ledger, rows, columns)
 
 
 def _hold_out(train: Split, options: TrainOptions) -> Split | None:

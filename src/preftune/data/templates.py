@@ -55,6 +55,10 @@ class Dialogue(ABC):
     def render(self, skip: int = 0) -> Rendered:
         """`skip` of the older exchanges are left out."""
 
+    @abstractmethod
+    def ask(self, skip: int = 0) -> Rendered:
+        """The prompt alone, up to where a reply would begin."""
+
     def older_turns(self) -> int:
         return max(0, len(self._questions()) - 1)
 
@@ -88,6 +92,10 @@ class Plain(Dialogue):
         if not turns or turns[-1].role != "assistant":
             scored = [Span(len(prompt), len(text))]
         return Rendered(text, scored, Span(first, len(prompt)))
+
+    def ask(self, skip: int = 0) -> Rendered:
+        whole = self.render(skip)
+        return Rendered(whole.text[: whole.context.end], [], whole.context)
 
     def _questions(self) -> list[int]:
         turns = transcripts.find_turns(self.prompt + self.answer)
@@ -167,6 +175,15 @@ class Chat(Dialogue):
             closed=bool(self.template.end.search(text, *scored[-1])),
             notes=frozenset(self._omissions(messages, dict(zip(replies, scored, strict=True)), text)),
         )
+
+    def ask(self, skip: int = 0) -> Rendered:
+        first, kept = self._skipped(skip)
+        prompt = self.prompt[:first] + self.prompt[kept:]
+        text = self.template.write(prompt, self.tools, ask=True)
+        end = max(0, len(text) - len(self.template.after_question))
+        start = self._content_start(prompt, first, text) if self._questions() else end
+        notes = self._omissions(prompt, {}, self.template.write(prompt, self.tools))
+        return Rendered(text, [], Span(start, end), notes=frozenset(notes))
 
     def _omissions(self, messages: list[Message], scored: dict[int, Span], text: str) -> Iterator[str]:
         """Templates pass over what they do not know, without a word."""

@@ -51,9 +51,10 @@ class Vocabulary:
     """`end_ids` end a reply, the usual one first. The model has embeddings for the ids below `size`."""
 
     def __init__(self, tokenizer: Any, end_ids: list[int], size: int) -> None:
-        self.tokenizer, self.end_ids, self._size = tokenizer, end_ids, size
+        self.tokenizer, self.end_ids, self.size = tokenizer, end_ids, size
         self.opening, self.closing = frame(tokenizer)
         self.unknown_id = None if tokenizer.unk_token_id in end_ids else tokenizer.unk_token_id
+        self._pad_id, self._tokens = tokenizer.pad_token_id, len(tokenizer)
         self._control = any_of(token for token in control_tokens(tokenizer) if len(token) > 1)
         self._split = (_Backend if hasattr(tokenizer, "backend_tokenizer") else _Pieces)(tokenizer)
 
@@ -61,6 +62,14 @@ class Vocabulary:
     def start_id(self) -> int:
         """For where there is nothing else to condition on."""
         return self.end_ids[0] if self.tokenizer.bos_token_id is None else self.tokenizer.bos_token_id
+
+    def is_content(self, token: int) -> bool:
+        return token not in self.end_ids and token != self._pad_id
+
+    def decode(self, ids: list[int], *, tags: bool) -> str:
+        """Some models have more outputs than their tokenizers have tokens. Those have no text."""
+        known = [token for token in ids if token < self._tokens]
+        return self.tokenizer.decode(known, skip_special_tokens=not tags, clean_up_tokenization_spaces=False)
 
     def defuse(self, value: Any) -> Any:
         """A copy of a string or of nested messages in which no control token will be recognised."""
@@ -74,7 +83,7 @@ class Vocabulary:
 
     def encode(self, text: str) -> Encoding:
         encoding = self._split(text)
-        if (highest := int(encoding.ids.max(initial=0))) >= self._size:
+        if (highest := int(encoding.ids.max(initial=0))) >= self.size:
             token = quote(self.tokenizer.convert_ids_to_tokens(highest))
             raise BadRow(
                 f"the model has no embedding for the token {token}.", "Use the model's own tokenizer"

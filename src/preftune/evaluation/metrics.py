@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from statistics import NormalDist, fmean
+from statistics import NormalDist, fmean, stdev
 from typing import Any
 
 from preftune.data.examples import Example
@@ -27,6 +27,12 @@ def wilson_interval(share: float, n: int) -> list[float]:
     spread = _Z * math.sqrt(share * (1 - share) / n + _Z**2 / (4 * n**2))
     low, high = ((centre + sign * spread) / (1 + _Z**2 / n) for sign in (-1, 1))
     return [max(0.0, min(low, share)), min(1.0, max(high, share))]
+
+
+def mean_interval(values: Sequence[float]) -> list[float]:
+    """95%, by the normal approximation."""
+    spread = _Z * stdev(values) / math.sqrt(len(values)) if len(values) > 1 else 0.0
+    return [fmean(values) - spread, fmean(values) + spread]
 
 
 def length_baseline(pairs: Sequence[Example]) -> float:

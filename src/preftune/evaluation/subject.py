@@ -15,8 +15,8 @@ from preftune.models.loading import load_trained, untrained_head
 from preftune.models.locating import locate_model
 from preftune.models.origin import Origin, require_role
 from preftune.models.passes import score_all
-from preftune.models.probe import open_scorer
-from preftune.models.reference import open_reference
+from preftune.models.probe import choose_scorer
+from preftune.models.reference import load_reference
 from preftune.options.inference import InferenceOptions
 
 
@@ -55,9 +55,11 @@ class Subject:
     def scores(self) -> Tensor:
         compute = choose_compute(self.options)
         model = load_trained(self.blueprint.origin, self.blueprint, self.options, compute)
-        with open_scorer(model, self.blueprint, self.options, compute) as scorer:
+        scorer = choose_scorer(model, self.blueprint, self.options, compute)
+        with scorer.engaged():
             return score_all(scorer, self.items, "scoring")
 
     def reference_scores(self, reference: Origin) -> Tensor:
-        with open_reference(reference, self.blueprint, self.options, choose_compute(self.options)) as scorer:
+        scorer = load_reference(reference, self.blueprint, self.options, choose_compute(self.options))
+        with scorer.engaged():
             return cached_scores(scorer, self.items, "reference")

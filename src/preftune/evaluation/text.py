@@ -22,7 +22,13 @@ _LINES: dict[str, tuple[str, Callable[[Any], str]]] = {
     "share_a": ("picks the first answer", "{:.1%}".format),
     "good_reward": ("reward of good answers", "{:.3f}".format),
     "bad_reward": ("reward of bad answers", "{:.3f}".format),
+    "reward": ("reward", "{:.3f}".format),
+    "reward_interval": ("95% interval", lambda ends: "{:.3f} to {:.3f}".format(*ends)),
     "kl": ("KL estimate", "{:.3f}".format),
+    "entropy": ("entropy per token", "{:.2f}".format),
+    "length": ("tokens per reply", "{:.1f}".format),
+    "repetition": ("repeated token pairs", "{:.1%}".format),
+    "cut_share": ("cut off by the budget", "{:.1%}".format),
     "loss": ("loss", "{:.4f}".format),
     "perplexity": ("perplexity", "{:.2f}".format),
 }
@@ -30,9 +36,11 @@ _LINES: dict[str, tuple[str, Callable[[Any], str]]] = {
 
 def table(columns: dict[str, Figures]) -> list[list[str]]:
     """A header row, then a row for each figure."""
+    parts = [key for key in next(iter(columns.values())) if key.startswith("reward/")]
+    lines = _LINES | {key: (key, "{:.3f}".format) for key in parts if len(parts) > 1}
     rows = [
         [label, *(show(figures[key]) for figures in columns.values())]
-        for key, (label, show) in _LINES.items()
+        for key, (label, show) in lines.items()
         if all(key in figures for figures in columns.values())
     ]
     return [["", *columns], *rows]

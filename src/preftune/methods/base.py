@@ -43,11 +43,11 @@ class Batch:
 
 @dataclass(frozen=True)
 class Losses:
-    """One value per row. The loop sums the losses and divides by the whole update's weight."""
+    """One value per row, or per reply token. They are summed, and divided by the whole update's weight."""
 
     loss: torch.Tensor
     figures: dict[str, torch.Tensor] = field(default_factory=dict)
-    """Logged as means over rows. NaN marks a row that a figure does not apply to."""
+    """Logged as means. NaN marks a row that a figure does not apply to."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -18,6 +18,7 @@ from preftune.models import tokenizer as tokens
 from preftune.models.origin import Origin
 from preftune.options.common import CommonOptions
 from preftune.options.judging import DEFAULT_LABELS, DEFAULT_TEMPLATE
+from preftune.options.sampling import PromptOptions, RewardOptions
 
 _DEFAULT_MAX_LENGTH = 1024
 
@@ -35,6 +36,8 @@ class Blueprint:
     foreign_template: bool
     """The model does not know the template's end of turn as an end, so it was not trained on it."""
     vocabulary_size: int
+    label: int | None = None
+    """For a classifier that is used as a reward, the output to take."""
 
 
 def draw_up(
@@ -118,12 +121,19 @@ def _feeding(origin: Origin, role: Role, options: CommonOptions) -> Feeding:
         saved = replace(saved, max_prompt_length=None, max_completion_length=None)
     if options.chat_template:
         asked["strings_as_turns"] = options.chat_template != "none"
+    elif (
+        isinstance(options, PromptOptions) and options.prompt_tokens
+    ):  # an opening is continued, not answered
+        asked["strings_as_turns"] = False
     feeding = replace(saved, **asked)
 
     if role == "judge":
         template, labels = feeding.judge_template or DEFAULT_TEMPLATE, feeding.judge_labels or DEFAULT_LABELS
         return replace(feeding, judge_template=template, judge_labels=list(labels))
-    if unused := asked.keys() & {"judge_template", "judge_labels"}:
+    # A policy's options may hold those of the judge that rewards it.
+    if (unused := asked.keys() & {"judge_template", "judge_labels"}) and not isinstance(
+        options, RewardOptions
+    ):
         raise PreftuneError(f"--{min(unused)} is given, but {origin.name} is not a judge.", "Add --as judge.")
     return replace(feeding, judge_template=None, judge_labels=None)
 

@@ -1,7 +1,7 @@
 """The fast path: the model's own layers on packed trees, with each token computed once."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -17,21 +17,17 @@ from preftune.models.scorer import Scorer
 
 
 class FastScorer(Scorer):
-    """Works only within `engaged()`, which must span the backward pass too."""
-
     path = "fast"
 
-    def log_probs(self, trees: Sequence[Tree]) -> Tensor:
-        return self._head().log_probs(*self._predictors(trees))
+    def log_probs(self, trees: Sequence[Tree]) -> tuple[Tensor, Tensor]:
+        states, targets = self._predictors(trees)
+        return self._head().log_probs(states, targets, self.temperature), states
 
     def label_logits(self, trees: Sequence[Tree]) -> Tensor:
         return self._head().logits(*self._predictors(trees))
 
     def cost(self, tree: Tree, depth: int) -> int:
         return tree.size
-
-    def engaged(self) -> AbstractContextManager[None]:
-        raise NotImplementedError
 
     def _head(self) -> Head:
         raise NotImplementedError

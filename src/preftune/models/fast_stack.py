@@ -30,12 +30,12 @@ class FastStackScorer(FastScorer):
             packed = pack(trees, "last_token")
             # A model trained elsewhere may end its texts in its pad token, and pool just before it.
             packed.read_at[packed.ids[packed.read_at] == self.model.config.pad_token_id] -= 1
-            return self.model.score(self._hidden_states(packed))[:, 0]
+            return self.model.score(self._hidden_states(packed))[:, self.output]
         # The model's own head takes each row's first position, so hand it rows of one position.
         packed = pack(trees, "first_token")
         read_at = self.tensor(packed.read_at)
         with self._last_layer.register_forward_hook(lambda _, __, hidden: hidden[0, read_at, None]):
-            return self.model(**self._inputs(packed)).logits[:, 0]
+            return self.model(**self._inputs(packed)).logits[:, self.output]
 
     def cost(self, tree: Tree, depth: int) -> int:
         return tree.size + (0 if self._causal else len(tree.prefix) * (len(tree.branches) - 1))

@@ -23,14 +23,15 @@ class Head:
     bias: Tensor | None = None
     softcap: float | None = None
 
-    def log_probs(self, hidden: Tensor, targets: Tensor) -> Tensor:
+    def log_probs(self, hidden: Tensor, targets: Tensor, temperature: float = 1.0) -> Tensor:
         rows = max(1, CHUNK_LOGITS // self.layer.weight.shape[0])
         if self._is_a_matrix:
             keep = KEPT_LOGITS if torch.is_grad_enabled() else 0
-            return _MatrixLogProbs.apply(hidden, self.layer.weight, targets, self.dtype, rows, keep)
+            cooled = hidden if temperature == 1 else hidden / temperature
+            return _MatrixLogProbs.apply(cooled, self.layer.weight, targets, self.dtype, rows, keep)
 
         def of_chunk(states: Tensor, wanted: Tensor) -> Tensor:
-            return -F.cross_entropy(self._all_logits(states), wanted, reduction="none")
+            return token_log_probs(self._all_logits(states), wanted, temperature)
 
         chunks = zip(hidden.split(rows), targets.split(rows), strict=True)
         if len(targets) <= rows or not torch.is_grad_enabled():
@@ -56,6 +57,10 @@ class Head:
         if self.bias is not None:
             logits = logits + self.bias
         return self.softcap * torch.tanh(logits / self.softcap) if self.softcap else logits
+
+
+def token_log_probs(logits: Tensor, targets: Tensor, temperature: float) -> Tensor:
+    return -F.cross_entropy(logits if temperature == 1 else logits / temperature, targets, reduction="none")
 
 
 def _log_softmax(states: Tensor, weight: Tensor) -> Tensor:

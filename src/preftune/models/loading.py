@@ -8,7 +8,6 @@ from torch import Tensor, nn
 
 from preftune.console import say
 from preftune.errors import PreftuneError
-from preftune.kinds import Role
 from preftune.models.blueprint import Blueprint
 from preftune.models.devices import Compute
 from preftune.models.embeddings import grow_vocabulary, never_trained, resize_vocabulary
@@ -121,7 +120,7 @@ def _load(
 ) -> tuple[Any, list[str], range]:
     """The model, the names of its modules that have no trained weights, and the ids of added tokens."""
     if origin.live is not None:
-        if blueprint.role == "reward" and origin.config.num_labels != 1:
+        if blueprint.role == "reward" and blueprint.label is None and origin.config.num_labels != 1:
             raise PreftuneError(
                 f"the model has {origin.config.num_labels} outputs.", "Load it with num_labels=1."
             )
@@ -129,7 +128,7 @@ def _load(
 
     size = blueprint.vocabulary_size
     with loading(f"the model {origin.name}"):
-        model, new_modules = _from_pretrained(origin, blueprint.role, options, dtype)
+        model, new_modules = _from_pretrained(origin, blueprint, options, dtype)
         if origin.adapter_tables:  # they fit only at the size that they were saved in
             resize_vocabulary(model, origin.vocabulary_size)
         added = range(0) if origin.adapter_tables else grow_vocabulary(model, size)
@@ -147,8 +146,9 @@ def _load(
 
 
 def _from_pretrained(
-    origin: Origin, role: Role, options: ModelOptions, dtype: torch.dtype
+    origin: Origin, blueprint: Blueprint, options: ModelOptions, dtype: torch.dtype
 ) -> tuple[Any, list[str]]:
+    role = blueprint.role
     name, revision = origin.weights
     # Only eager attention applies Gemma 2's soft cap.
     soft_capped = getattr(origin.config.get_text_config(), "attn_logit_softcapping", None)
@@ -162,7 +162,7 @@ def _from_pretrained(
         dtype=dtype,
         attn_implementation=attention,
         output_loading_info=True,
-        **(one_output if role == "reward" else {}),
+        **(one_output if role == "reward" and blueprint.label is None else {}),
     )
     replaced = [key for key, *_ in report["mismatched_keys"]]
     new_modules = sorted({key.rpartition(".")[0] for key in [*report["missing_keys"], *replaced]})

@@ -26,6 +26,15 @@ def replaced_forward(module: nn.Module, forward: Callable[..., Any]) -> Iterator
 
 
 @contextmanager
+def generation_settings(model: Any, settings: Any) -> Iterator[None]:
+    own, model.generation_config = model.generation_config, settings
+    try:
+        yield
+    finally:
+        model.generation_config = own
+
+
+@contextmanager
 def checkpointed(model: Any) -> Iterator[None]:
     """Recompute each layer's activations in the backward pass.
 

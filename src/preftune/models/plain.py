@@ -1,27 +1,34 @@
 """The plain path: the model's own forward on right-padded rows. It serves any architecture."""
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 from transformers.modeling_outputs import BaseModelOutput
 
 from preftune.data.trees import Ids, Tokens, Tree
+from preftune.models.head import token_log_probs
 from preftune.models.scorer import Scorer
 
 
 class PlainScorer(Scorer):
     path = "plain"
 
-    def log_probs(self, trees: Sequence[Tree]) -> Tensor:
-        logits, paths = self._next_token_logits(trees)
+    def log_probs(self, trees: Sequence[Tree]) -> tuple[Tensor, Tensor | None]:
+        states: list[Tensor] = []
+        with ExitStack() as stack:
+            if self.value_head is not None:
+                head = self.model.get_output_embeddings()
+                stack.enter_context(head.register_forward_pre_hook(lambda _, inputs: states.extend(inputs)))
+            logits, paths = self._next_token_logits(trees)
         rows = np.concatenate([np.full(path.scored.sum(), row) for row, path in enumerate(paths)])
         columns = np.concatenate([np.flatnonzero(path.scored) - 1 for path in paths])
         targets = np.concatenate([path.ids[path.scored] for path in paths])
-        predictions = logits[self.tensor(rows), self.tensor(columns)].float()
-        return -F.cross_entropy(predictions, self.tensor(targets), reduction="none")
+        places = self.tensor(rows), self.tensor(columns)
+        log_probs = token_log_probs(logits[places].float(), self.tensor(targets), self.temperature)
+        return log_probs, states[0][places] if states else None
 
     def label_logits(self, trees: Sequence[Tree]) -> Tensor:
         """A tree's branches differ only in their last token, so one of them is run for all."""
@@ -36,8 +43,8 @@ class PlainScorer(Scorer):
     def rewards(self, trees: Sequence[Tree]) -> Tensor:
         rows = [path.ids for tree in trees for path in tree.paths()]
         if self._pad_id is None:  # the model could not tell where a padded row ends
-            return torch.cat([self._logits([row])[:, 0] for row in rows])
-        return self._logits(rows)[:, 0]
+            return torch.cat([self._logits([row])[:, self.output] for row in rows])
+        return self._logits(rows)[:, self.output]
 
     def cost(self, tree: Tree, depth: int) -> int:
         return depth * (1 if self.role == "judge" else len(tree.branches))

@@ -1,16 +1,17 @@
 """Choose the path: the fast one where it is known to work and proves it on this model, else the plain."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from preftune.console import say
 from preftune.data.trees import Tokens, Tree
 from preftune.errors import first_line
 from preftune.models.blueprint import Blueprint
+from preftune.models.decoding import Decoding
 from preftune.models.devices import Compute
 from preftune.models.families import why_not_fast
 from preftune.models.fast import FastScorer
@@ -18,6 +19,7 @@ from preftune.models.fast_seq2seq import FastSeq2SeqScorer
 from preftune.models.fast_stack import FastStackScorer
 from preftune.models.origin import unwrap
 from preftune.models.plain import PlainScorer
+from preftune.models.sampling import Distribution, LocalSampler, Sampler
 from preftune.models.scorer import Scorer
 from preftune.options.common import ModelOptions
 
@@ -26,33 +28,51 @@ _TOLERANCE = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
 _PROBE_TEXT = "Water boils sooner in a covered pot, and the tea is ready before the toast has browned."
 
 
-@contextmanager
-def open_scorer(
-    model: Any, blueprint: Blueprint, options: ModelOptions, compute: Compute
-) -> Iterator[Scorer]:
+def choose_scorer(model: Any, blueprint: Blueprint, options: ModelOptions, compute: Compute) -> Scorer:
     model.eval()
     body = unwrap(model)
-    scorer: Scorer = PlainScorer(body, blueprint.role, compute)
-    with ExitStack() as stack:
-        if options.fast_path:
-            obstacle = why_not_fast(body)
-            if obstacle is None:
-                fast = _fast_scorer(body, blueprint, compute)
-                obstacle = _disagreement(fast, scorer, _probe_trees(blueprint))
-            if obstacle is None:
-                scorer = fast
-                stack.enter_context(fast.engaged())
-                if options.attn_implementation:
-                    say(
-                        "note",
-                        "the fast path has its own attention; --attn_implementation is for --fast_path=False",
-                    )
-            else:
-                say(
-                    "note",
-                    f"using the slower, plain path instead of the fast one: {obstacle}",
-                )
-        yield scorer
+    plain = PlainScorer(body, blueprint.role, compute)
+    plain.output = blueprint.label or 0
+    if not options.fast_path:
+        return plain
+    obstacle = why_not_fast(body)
+    if obstacle is None:
+        fast = _fast_scorer(body, blueprint, compute)
+        fast.output = plain.output
+        trees = _probe_trees(blueprint)
+        obstacle = _disagreement(lambda: _probed(fast, trees), _probed(plain, trees), compute)
+    if obstacle is not None:
+        say("note", f"using the slower, plain path instead of the fast one: {obstacle}")
+        return plain
+    if options.attn_implementation:
+        say(
+            "note", "the fast path scores with its own attention; --attn_implementation is for the plain path"
+        )
+    return fast
+
+
+@torch.no_grad()
+def choose_sampler(model: Any, blueprint: Blueprint, compute: Compute, distribution: Distribution) -> Sampler:
+    """Some models mishandle a cache or left padding, and would be sampled from other probabilities."""
+    body = unwrap(model.eval())
+    trees = _probe_trees(blueprint)
+    lead = trees[0].branches[0][: trees[0].branches[0].answer_start]
+    prompts = [Tree(tree.prefix, (lead,)) for tree in trees]
+    expected = torch.cat([_two_tokens_on(body, [prompt], compute, cached=False) for prompt in prompts])
+    obstacle = _disagreement(lambda: _two_tokens_on(body, prompts, compute, cached=True), expected, compute)
+    if obstacle is not None:
+        say("note", f"writing slowly, a prompt at a time and without a key-value cache: {obstacle}")
+    return LocalSampler(body, compute, blueprint.end_ids, distribution, cached=obstacle is None)
+
+
+def _two_tokens_on(model: Any, prompts: list[Tree], compute: Compute, *, cached: bool) -> Tensor:
+    """The next token's log-probabilities, once each prompt has been given its last token twice more."""
+    decoding = Decoding(model, prompts, compute, cached=cached)
+    tokens = torch.tensor([int(prompt.prefix[-1]) for prompt in prompts], device=compute.device)
+    for _ in range(2):
+        decoding.select(torch.arange(len(prompts), device=compute.device))
+        decoding.append(tokens)
+    return decoding.logits.log_softmax(-1).nan_to_num(neginf=0)
 
 
 def _fast_scorer(model: Any, blueprint: Blueprint, compute: Compute) -> FastScorer:
@@ -62,14 +82,17 @@ def _fast_scorer(model: Any, blueprint: Blueprint, compute: Compute) -> FastScor
 
 
 @torch.no_grad()
-def _disagreement(fast: FastScorer, plain: Scorer, trees: list[Tree]) -> str | None:
-    expected = plain(trees).values
+def _probed(scorer: Scorer, trees: list[Tree]) -> Tensor:
+    with scorer.engaged():
+        return scorer(trees).per_token
+
+
+def _disagreement(attempt: Callable[[], Tensor], expected: Tensor, compute: Compute) -> str | None:
     try:
-        with fast.engaged():
-            difference = float((fast(trees).values - expected).abs().max())
-    except Exception as error:  # whatever a model or a release does differently, the plain path is there
+        difference = float((attempt() - expected).abs().max())
+    except Exception as error:  # whatever a model or a release does differently, the plain way is there
         return f"its probe failed ({first_line(error)})"
-    if not difference <= _TOLERANCE[fast.compute.dtype] * max(1, float(expected.abs().max())):
+    if not difference <= _TOLERANCE[compute.dtype] * max(1, float(expected.abs().max())):
         return f"on a probe it differed from the model's own forward by {difference:.2g}"
     return None
 

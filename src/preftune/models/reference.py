@@ -1,4 +1,4 @@
-"""A reference other than the model in training: loaded, scored and let go."""
+"""The model to stay close to: another one, or the one in training as it was at the start."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,25 +10,40 @@ from preftune.models.blueprint import Blueprint
 from preftune.models.devices import Compute
 from preftune.models.loading import load_trained
 from preftune.models.origin import Origin, require_role
-from preftune.models.probe import open_scorer
+from preftune.models.probe import choose_scorer
 from preftune.models.scorer import Scorer
 from preftune.models.tokenizer import load_tokenizer
 from preftune.options.common import ModelOptions
 
 
-@contextmanager
-def open_reference(
-    reference: Origin, policy: Blueprint, options: ModelOptions, compute: Compute
-) -> Iterator[Scorer]:
+def load_reference(reference: Origin, policy: Blueprint, options: ModelOptions, compute: Compute) -> Scorer:
     """It is fed the policy's very tokens, and gets the same rows for any that were added."""
     require_role(reference, "policy")
     if problem := _mismatch(reference, policy):
         raise PreftuneError(
             f"{reference.name} {problem}.", "Give --ref_model the model that the policy was trained from."
         )
-    model = load_trained(reference, policy, options, compute)
-    with open_scorer(model, policy, options, compute) as scorer:
-        yield scorer
+    return choose_scorer(load_trained(reference, policy, options, compute), policy, options, compute)
+
+
+class StartingWeights:
+    """A frozen copy of the weights that are trained. All others it shares with the model."""
+
+    def __init__(self, scorer: Scorer) -> None:
+        self._scorer = scorer
+        self._kept = {p: p.detach().clone() for p in scorer.model.parameters() if p.requires_grad}
+
+    @contextmanager
+    def in_place(self) -> Iterator[Scorer]:
+        self._swap()
+        try:
+            yield self._scorer
+        finally:
+            self._swap()
+
+    def _swap(self) -> None:
+        for parameter, other in self._kept.items():
+            parameter.data, self._kept[parameter] = other, parameter.data
 
 
 def _mismatch(reference: Origin, policy: Blueprint) -> str | None:

@@ -1,6 +1,7 @@
 """The one interface through which methods, evaluation and commands use a model."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -14,12 +15,17 @@ from preftune.models.devices import Compute
 class Scores(NamedTuple):
     totals: Tensor
     """For each branch, in order: a reward, or the summed log-probability of an answer or a verdict."""
-    values: Tensor
-    """What was summed, flat and in order: a value for each of a policy's answer tokens, else one a branch."""
+    per_token: Tensor
+    """What was summed, as [branches, tokens] with zeros after each answer."""
+    values: Tensor | None = None
+    """Likewise, what a value head expects before each token."""
 
 
 class Scorer(nn.Module):
-    """Token trees in, float32 numbers per answer out. One call is one forward pass of the model."""
+    """Token trees in, float32 numbers per answer out. One call is one forward pass of the model.
+
+    It works only within `engaged()`, which must span the backward pass too. Outside, the model is as it came.
+    """
 
     path: ClassVar[str]
 
@@ -27,22 +33,41 @@ class Scorer(nn.Module):
         super().__init__()
         self.model: Any = model
         self.role, self.compute = role, compute
+        self.output = 0
+        """Which of a classifier's outputs is the reward."""
+        self.temperature = 1.0
+        self.value_head: nn.Linear | None = None
 
     def forward(self, trees: Sequence[Tree]) -> Scores:
-        score = {"policy": self.log_probs, "reward": self.rewards, "judge": self.label_logits}[self.role]
+        if self.role == "policy":
+            return self._of_answers(trees)
         with self.compute.autocast():
-            values = score(trees).float()
+            scores = (self.label_logits if self.role == "judge" else self.rewards)(trees).float()
         if self.role == "judge":  # the two labels share all the probability
-            values = values.view(-1, 2).log_softmax(1).flatten()
-        if self.role != "policy":
-            return Scores(values, values)
+            scores = scores.view(-1, 2).log_softmax(1).flatten()
+        return Scores(scores, scores[:, None])
+
+    def _of_answers(self, trees: Sequence[Tree]) -> Scores:
+        with self.compute.autocast():
+            log_probs, states = self.log_probs(trees)
         counts = [count for tree in trees for count in tree.answer_lengths]
         # Padding to a rectangle, unlike index_add, sums in the same order every time on a GPU.
-        filled = torch.arange(max(counts), device=values.device) < self.tensor(counts)[:, None]
-        per_answer = values.new_zeros(filled.shape).masked_scatter(filled, values)
-        return Scores(per_answer.sum(1), values)
+        filled = torch.arange(max(counts), device=log_probs.device) < self.tensor(counts)[:, None]
 
-    def log_probs(self, trees: Sequence[Tree]) -> Tensor:
+        def by_answer(flat: Tensor) -> Tensor:
+            return flat.new_zeros(filled.shape).masked_scatter(filled, flat)
+
+        per_token, values = by_answer(log_probs.float()), None
+        if self.value_head is not None:
+            assert states is not None
+            values = by_answer(self.value_head(states.float())[:, 0])
+        return Scores(per_token.sum(1), per_token, values)
+
+    def engaged(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def log_probs(self, trees: Sequence[Tree]) -> tuple[Tensor, Tensor | None]:
+        """Of each scored token and, at least for a value head, the hidden state that predicts it."""
         raise NotImplementedError
 
     def label_logits(self, trees: Sequence[Tree]) -> Tensor:

@@ -3,8 +3,10 @@
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
-from preftune.options.common import Location, ModelSource, RecipeOptions
+from preftune.errors import PreftuneError
+from preftune.options.common import CommonOptions, Location, ModelSource, RecipeOptions
 from preftune.options.judging import JudgeOptions
+from preftune.options.sampling import PromptOptions, RewardOptions
 from preftune.options.schema import About
 
 
@@ -19,7 +21,7 @@ class UseOptions(JudgeOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class InferenceOptions(UseOptions):
+class SplitChoice(CommonOptions):
     """Data"""
 
     split: Annotated[
@@ -32,11 +34,71 @@ class InferenceOptions(UseOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ScoreOptions(InferenceOptions):
+class InferenceOptions(SplitChoice, UseOptions):
+    pass
+
+
+@dataclass(frozen=True, kw_only=True)
+class RowOutputOptions:
     """Output"""
 
     output: Annotated[Location | None, About("a new JSON Lines file (default: standard output)")] = None
     column_prefix: Annotated[str | None, About("put in front of the names of the new columns")] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScoreOptions(RowOutputOptions, InferenceOptions):
+    pass
+
+
+@dataclass(frozen=True, kw_only=True)
+class GenerateOptions(RowOutputOptions, RewardOptions, PromptOptions, SplitChoice):
+    """Decoding"""
+
+    num_samples: Annotated[
+        int,
+        About(
+            "replies to each prompt; with a reward, the best is kept",
+            aliases=("num_return_sequences", "best_of"),
+            at_least=1,
+        ),
+    ] = 1
+    keep_all: Annotated[bool, About("with a reward, write every reply and not only the best")] = False
+    do_sample: Annotated[
+        bool | None, About("false takes the likeliest token each time (default: true, without beams)")
+    ] = None
+    temperature: Annotated[float, About("divides the logits; 0 is greedy", at_least=0)] = 1.0
+    top_k: Annotated[int, About("sample among so many likeliest tokens; 0 for all", at_least=0)] = 0
+    top_p: Annotated[
+        float, About("sample among the likeliest tokens that have this much probability", above=0, at_most=1)
+    ] = 1.0
+    num_beams: Annotated[int, About("above 1, beam search instead of sampling", at_least=1)] = 1
+    length_penalty: Annotated[float, About("a beam's score is divided by its length to this power")] = 1.0
+    seed: Annotated[int, About("for the samples, budgets and openings", at_least=0, below=2**32)] = 42
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        beams, greedy = self.num_beams > 1, self.do_sample is False or self.temperature == 0
+        shaped = {
+            "do_sample": self.do_sample,
+            "temperature": self.temperature not in (0, 1),
+            "top_k": self.top_k,
+            "top_p": self.top_p < 1,
+        }
+        if (beams or greedy) and (name := next(filter(shaped.get, shaped), None)):
+            raise PreftuneError(
+                f"--{name} is for sampling, but this is {'beam' if beams else 'greedy'} search.", "Remove it."
+            )
+        if (beams or greedy) and self.num_samples > self.num_beams:
+            raise PreftuneError(
+                f"--num_samples is {self.num_samples}, but the search finds {self.num_beams}.",
+                "Raise --num_beams, or sample.",
+            )
+        if self.length_penalty != 1 and not beams:
+            raise PreftuneError("--length_penalty is for beam search.", "Add --num_beams.")
+        for name in ("keep_all", "missing_eos_penalty"):
+            if getattr(self, name) and not self.reward_count:
+                raise PreftuneError(f"--{name} is given, but there is no reward.", "Remove it.")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -26,6 +26,7 @@ class About:
     help: str
     aliases: tuple[str, ...] = ()
     at_least: float | None = None
+    at_most: float | None = None
     above: float | None = None
     below: float | None = None
     replaces: tuple[str, ...] = ()
@@ -75,21 +76,29 @@ class Option:
         if kind is bool and str(value).lower() in _BOOLEANS:
             return _BOOLEANS[str(value).lower()]
         if kind in (int, float):
-            return self._number(value)
+            return self._number(value, kind)
+        if self.takes_many:
+            return self._many(list(value) if isinstance(value, list | tuple | set) else [value])
         if kind is str and type(value) in (str, int) and value != "":
             return str(value)
         if Live in self.kinds and not isinstance(value, str | int | float | NoneType):
             return value
-        if self.takes_many:
-            items = value if isinstance(value, list | tuple | set) else [value]
-            if items and all(type(item) in (str, int) for item in items):
-                return [word.strip() for item in items for word in str(item).split(",") if word.strip()]
         if get_origin(kind) is dict:
             mapping = json.loads(value) if isinstance(value, str) else value
             if isinstance(mapping, dict) and get_args(kind)[1] is not str:
                 return mapping
             if isinstance(mapping, dict) and all(isinstance(item, str) for item in mapping.values()):
                 return {str(key): item for key, item in mapping.items()}
+        raise ValueError
+
+    def _many(self, items: list[Any]) -> list[Any]:
+        (kind,) = get_args(self.kinds[0])
+        if Live in self.kinds:
+            if items and not any(isinstance(item, int | float | NoneType) or item == "" for item in items):
+                return [os.fspath(item) if isinstance(item, os.PathLike) else item for item in items]
+        elif items and (kind is not str or all(type(item) in (str, int) for item in items)):
+            words = [word.strip() for item in items for word in str(item).split(",") if word.strip()]
+            return words if kind is str else [self._number(word, kind) for word in words]
         raise ValueError
 
     def _choose(self, value: Any) -> str:
@@ -101,30 +110,37 @@ class Option:
             raise ValueError
         return word
 
-    def _number(self, value: Any) -> float:
+    def _number(self, value: Any, kind: type) -> float:
         number, about = float(str(value)), self.about
         if (
             not math.isfinite(number)
-            or (self.kinds[0] is int and not number.is_integer())
+            or (kind is int and not number.is_integer())
             or (about.at_least is not None and number < about.at_least)
+            or (about.at_most is not None and number > about.at_most)
             or (about.above is not None and number <= about.above)
             or (about.below is not None and number >= about.below)
         ):
             raise ValueError
-        return self.kinds[0](number)
+        return kind(number)
 
     def _expected(self) -> str:
         if self.choices:
             return "one of " + ", ".join(self.choices)
         kind = get_origin(self.kinds[0]) or self.kinds[0]
-        bounds = {"at least": self.about.at_least, "above": self.about.above, "below": self.about.below}
+        about = self.about
+        bounds = {
+            "at least": about.at_least,
+            "above": about.above,
+            "at most": about.at_most,
+            "below": about.below,
+        }
         limits = " and ".join(f"{word} {bound:.10g}" for word, bound in bounds.items() if bound is not None)
         example = '"text"' if self.kinds[0] == dict[str, str] else "true"
         noun = {
             bool: "true or false",
             int: "a whole number",
             float: "a number",
-            list: "one or more names",
+            list: "one or more names" if self.kinds[0] == list[str] else "one or more numbers",
             dict: f'a JSON object, such as {{"key": {example}}}',
         }.get(kind, "a name or a path" if Live in self.kinds else "text (in a recipe, within quotes)")
         return f"{noun}, {limits}" if limits else noun

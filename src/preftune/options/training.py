@@ -1,15 +1,15 @@
 """Options that all training methods share. Each docstring is a heading in `--help`."""
 
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 from preftune.errors import PreftuneError
 from preftune.options.common import CommonOptions, DataSource, Location, ModelSource
 from preftune.options.schema import About
 
-_DEFAULT_BATCH_SIZE = 8
-_PER_DEVICE = ("per_device_train_batch_size", "gradient_accumulation_steps")
+PER_DEVICE = ("per_device_train_batch_size", "gradient_accumulation_steps")
 
+Schedule = Literal["linear", "cosine", "constant", "constant_with_warmup", "inverse_sqrt"]
 Strategy = Literal["no", "steps", "epoch"]
 
 
@@ -76,11 +76,13 @@ class ReferenceOptions:
 class OptimizerOptions:
     """Optimisation"""
 
+    default_batch_size: ClassVar[int] = 8
+
     learning_rate: Annotated[
         float | None, About("peak learning rate (default: by method, ten times higher with LoRA)", at_least=0)
     ] = None
     batch_size: Annotated[
-        int | None, About("rows per update (default: 8)", at_least=1, replaces=_PER_DEVICE)
+        int | None, About("rows per update (default: 8)", at_least=1, replaces=PER_DEVICE)
     ] = None
     per_device_train_batch_size: Annotated[
         int | None, About("times the next option, sets --batch_size", at_least=1, replaces=("batch_size",))
@@ -91,10 +93,7 @@ class OptimizerOptions:
     ] = None
     num_train_epochs: Annotated[float, About("passes over the data", above=0, replaces=("max_steps",))] = 1.0
     max_steps: Annotated[int, About("number of updates, instead of epochs, if above 0", at_least=-1)] = -1
-    lr_scheduler_type: Annotated[
-        Literal["linear", "cosine", "constant", "constant_with_warmup", "inverse_sqrt"],
-        About("how the learning rate moves after the warm-up"),
-    ] = "linear"
+    lr_scheduler_type: Annotated[Schedule, About("how the learning rate moves after the warm-up")] = "linear"
     warmup_steps: Annotated[
         float, About("updates of warm-up; below 1, a share of the run", aliases=("warmup_ratio",), at_least=0)
     ] = 0.0
@@ -119,10 +118,9 @@ class OptimizerOptions:
     @property
     def rows_per_update(self) -> int:
         if self.per_device_train_batch_size is None and self.gradient_accumulation_steps is None:
-            return self.batch_size or _DEFAULT_BATCH_SIZE
-        return (self.per_device_train_batch_size or _DEFAULT_BATCH_SIZE) * (
-            self.gradient_accumulation_steps or 1
-        )
+            return self.batch_size or self.default_batch_size
+        per_device = self.per_device_train_batch_size or self.default_batch_size
+        return per_device * (self.gradient_accumulation_steps or 1)
 
 
 @dataclass(frozen=True, kw_only=True)

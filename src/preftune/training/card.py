@@ -17,6 +17,7 @@ def model_card(method: Method, blueprint: Blueprint, summary: dict[str, Any], *,
     origin = blueprint.origin
     base = short_name(origin.name, "model") if Path(origin.name).exists() else origin.name
     kind = "reward model" if method.role == "reward" else method.role
+    updates = count(summary.get("updates", summary["steps"]), "update")
     header = {
         "library_name": "peft" if adapter else "transformers",
         "pipeline_tag": "text-classification" if method.role == "reward" else "text-generation",
@@ -27,7 +28,7 @@ def model_card(method: Method, blueprint: Blueprint, summary: dict[str, Any], *,
         f"---\n{yaml.safe_dump(header, sort_keys=False)}---",
         f"# {base}, trained with `preftune {method.name}`",
         f"{'A LoRA adapter for a' if adapter else 'A'} {kind}, "
-        f"trained for {count(summary['steps'], 'update')} on {count(summary['rows']['used'], 'row')} of "
+        f"trained for {updates} on {count(summary['rows']['used'], 'row')} of "
         f"`{short_name(method.data, 'data')}`. `config.yaml` has every option.",
         *(["## Held-out results", markdown_table(summary["eval"])] if summary["eval"] else []),
         "## Use",

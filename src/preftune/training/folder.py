@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,8 +15,8 @@ from preftune.errors import PreftuneError
 from preftune.models.record import MERGED_BASE
 
 _WRITTEN_BY_A_RUN = re.compile(
-    r"config\.(yaml|json)|metrics\.jsonl|(summary|preftune|generation_config)\.json|README\.md|checkpoints"
-    r"|(adapter_|tokenizer|chat_template|model[-.]|vocab\.|merges\.|spiece\.|sentencepiece\.|special_tokens|added_tokens).*"
+    r"config\.(yaml|json)|(metrics|samples)\.jsonl|(summary|preftune|generation_config)\.json|README\.md|checkpoints"
+    r"|(adapter_|value_head|tokenizer|chat_template|model[-.]|vocab\.|merges\.|spiece\.|sentencepiece\.|special_tokens|added_tokens).*"
 )
 
 
@@ -65,9 +66,16 @@ class RunFolder:
         with (self.path / "config.yaml").open("x", encoding="utf-8") as file:
             file.write(comment + yaml.safe_dump(recipe, sort_keys=False, allow_unicode=True))
 
-    def log(self, figures: dict[str, Any]) -> None:
-        with (self.path / "metrics.jsonl").open("a", encoding="utf-8") as file:
-            file.write(json.dumps(figures) + "\n")
+    def release(self) -> None:
+        """Take back what a run wrote before it failed at its start, so that it can be tried again."""
+        for name in ("config.yaml", "samples.jsonl"):
+            (self.path / name).unlink(missing_ok=True)
+        for name in self._also_written:
+            shutil.rmtree(self.path / name)
+
+    def log(self, name: str, lines: list[dict[str, Any]]) -> None:
+        with (self.path / name).open("a", encoding="utf-8", errors="backslashreplace") as file:
+            file.writelines(json.dumps(line, ensure_ascii=False, default=str) + "\n" for line in lines)
 
     def write_summary(self, summary: dict[str, Any]) -> None:
         (self.path / "summary.json").write_text(json.dumps(summary, indent=2) + "\n", encoding="utf-8")

@@ -1,35 +1,44 @@
 """The training loop of every method."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
-from torch import Tensor
 
-from preftune.console import count, say
-from preftune.data.trees import Item
-from preftune.errors import NotFinite
-from preftune.evaluation.figures import batch_of, describe
-from preftune.methods.base import Method
-from preftune.models.cache import cached_scores
-from preftune.models.passes import score_all
-from preftune.models.scorer import Scorer
+from preftune.console import say
+from preftune.errors import NotFinite, RewardFailed
 from preftune.progress import progress
-from preftune.training.learner import Learner
-from preftune.training.plan import Plan
-from preftune.training.tally import Tally, total_weight
+from preftune.training.rig import Rig
+from preftune.training.tally import Tally
 
 Figures = dict[str, Any]
+
+_HEADLINES = ("loss", "accuracy", "auc", "reward", "kl")
+
+
+class Step(NamedTuple):
+    tally: Tally
+    tokens: int
+    grad_norm: float | None
+
+
+class Course(Protocol):
+    """What the loop trains on: rows with answers, or prompts for the model to answer."""
+
+    def step(self, number: int, rows: list[int]) -> Step: ...
+
+    def evaluate(self, number: int) -> Figures:
+        """On the held-out data, after so many steps."""
 
 
 @dataclass
 class Outcome:
+    steps: int = 0
     seconds: float = 0.0
-    """The reference pass and the updates, without evaluating and saving."""
+    """The reference pass, the rollouts and the updates, without evaluating and saving."""
     tokens: int = 0
     evaluations: dict[str, Figures] = field(default_factory=dict)
 
@@ -41,96 +50,58 @@ class Outcome:
             torch.cuda.synchronize()
         self.seconds += time.perf_counter() - started
 
-
-class Reference(NamedTuple):
-    """The reference's scores, computed once, so that it need not stay in memory."""
-
-    train: Tensor
-    held_out: Tensor | None
-    seconds: float
-
-
-def score_reference(scorer: Scorer, plan: Plan, items: Sequence[Item], held_out: Sequence[Item]) -> Reference:
-    seen, clock = plan.rows_seen(), Outcome()
-    with clock.timed():
-        scores = cached_scores(scorer, [items[row] for row in seen], "reference")
-    train = scores.new_full((len(items), scores.shape[1]), torch.nan)
-    train[seen] = scores
-    return Reference(
-        train, cached_scores(scorer, held_out, "held-out reference") if held_out else None, clock.seconds
-    )
+    def as_dict(self) -> Figures:
+        return {
+            "steps": self.steps,
+            "train_seconds": self.seconds,
+            "train_tokens": self.tokens,
+            "eval": self.evaluations,
+        }
 
 
-def train(
-    method: Method,
-    learner: Learner,
-    plan: Plan,
-    items: Sequence[Item],
-    held_out: Sequence[Item],
-    reference: Reference | None,
-    log: Callable[[Figures], None],
-    save_checkpoint: Callable[[int], Path],
-) -> Outcome:
-    """Without a `reference`, a method that needs one takes the model as it is now."""
-    scorer = learner.scorer
-    before = None
-    if reference is None and method.needs_reference:
-        reference = score_reference(scorer, plan, items, held_out)
-        before = reference.held_out
-    reference_seconds = reference.seconds if reference else 0.0
-    outcome = Outcome(reference_seconds)
-
-    def evaluate(scores: Tensor | None = None) -> Figures:
-        scores = score_all(scorer, held_out, "evaluating") if scores is None else scores
-        batch = batch_of(held_out, scores, reference.held_out if reference else None)
-        tally = Tally.of([method.losses(batch)], total_weight(method, held_out))
-        return tally.means() | describe(batch, method.ranking)
-
-    if held_out:
-        outcome.evaluations["before"] = evaluate(before)
-
+def train(course: Course, rig: Rig, outcome: Outcome, *, evaluating: bool) -> None:
+    plan, seconds_before = rig.plan, outcome.seconds
     since_logged = Tally()
-    overflows = 0
-    with progress("training", plan.steps) as advance:
-        for step, rows in enumerate(plan.updates(), 1):
-            batch = list(map(method.draw, (items[row] for row in rows), plan.coins(step, rows)))
-            try:
-                with outcome.timed():
-                    tally, optimizer = learner.update(batch, reference.train[rows] if reference else None)
-            except NotFinite as error:
-                kept = f" The weights before it are in {save_checkpoint(step - 1)}." if step > 1 else ""
-                raise NotFinite(
-                    error.problem, f"Stopped before update {step}.{kept}\n{error.remedy}"
-                ) from None
-            since_logged.add(tally)
-            overflows += optimizer["grad_norm"] is None
-            outcome.tokens += sum(item.tree.size for item in batch)
-            speed = outcome.tokens / (outcome.seconds - reference_seconds)
-            advance(1, f"loss {tally.means()['loss']:.4f}  {speed:,.0f} tokens/s")
+    with _keeping_the_weights(rig, outcome), progress("training", plan.steps) as advance:
+        if evaluating:
+            outcome.evaluations["before"] = course.evaluate(0)
+        for number, rows in enumerate(plan.updates(), 1):
+            with outcome.timed():
+                step = course.step(number, rows)
+                optimizer = {"grad_norm": step.grad_norm, "learning_rate": rig.learner.end_step()}
+            since_logged.add(step.tally)
+            outcome.steps, outcome.tokens = number, outcome.tokens + step.tokens
+            speed = outcome.tokens / (outcome.seconds - seconds_before)
+            advance(1, f"{_headline(step.tally.means())}  {speed:,.0f} tokens/s")
 
-            if plan.saves_at(step):
-                save_checkpoint(step)
+            if plan.saves_at(number):
+                rig.checkpoint(number)
             evaluated = {}
-            if held_out and plan.evaluates_at(step):
-                latest = outcome.evaluations["after"] = evaluate()
+            if evaluating and plan.evaluates_at(number):
+                latest = outcome.evaluations["after"] = course.evaluate(number)
                 evaluated = {
                     f"eval_{name}": value for name, value in latest.items() if isinstance(value, float)
                 }
-                shown = [
-                    f"{name} {latest[name]:.4f}" for name in ("loss", "accuracy", "auc") if name in latest
-                ]
-                say("held out", f"update {step}  {'  '.join(shown)}")
-            if evaluated or plan.logs_at(step):
-                log(
-                    {
-                        "step": step,
-                        "epoch": step / plan.steps_per_epoch,
-                        **since_logged.means(),
-                        **optimizer,
-                        **evaluated,
-                    }
-                )
+                say("held out", f"update {number}  {_headline(latest)}")
+            if evaluated or plan.logs_at(number):
+                place = {"step": number, "epoch": number / plan.steps_per_epoch}
+                rig.log(place | since_logged.means() | optimizer | evaluated)
                 since_logged = Tally()
-    if overflows:
-        say("note", f"skipped {count(overflows, 'update')} whose gradient overflowed float16")
-    return outcome
+
+
+def _headline(figures: Figures) -> str:
+    names = [name for name in _HEADLINES if name in figures and (name != "loss" or "reward" not in figures)]
+    return "  ".join(f"{name} {figures[name]:.4f}" for name in names)
+
+
+@contextmanager
+def _keeping_the_weights(rig: Rig, outcome: Outcome) -> Iterator[None]:
+    try:
+        yield
+    except (NotFinite, RewardFailed) as error:
+        done = outcome.steps
+        when = "after the last update" if done == rig.plan.steps else f"before update {done + 1}"
+        kept = f" The weights so far are in {rig.checkpoint(done)}." if done else ""
+        if not done:
+            rig.folder.release()
+        raise type(error)(error.problem, f"Stopped {when}.{kept}\n{error.remedy}") from error.__cause__

@@ -5,14 +5,17 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from preftune.data.columns import Columns
+from preftune.data.prompts import reply_budgets
 from preftune.methods.base import Method
 from preftune.models.blueprint import Blueprint
 from preftune.models.devices import Compute
+from preftune.options.sampling import PromptOptions
 
 M = TypeVar("M", bound=Method)
 
 _LORA_RATE_FACTOR = 10
-_PATHS = ("model", "base_model", "ref_model", "tokenizer", "data", "eval_data", "chat_template")
+_PATHS = ("model", "base_model", "ref_model", "tokenizer", "data", "eval_data", "chat_template", "judge")
+_LISTS_OF_PATHS = ("reward_model", "reward_function")
 
 
 def resolved(method: M, blueprint: Blueprint, columns: Columns, compute: Compute, output_dir: Path) -> M:
@@ -38,7 +41,12 @@ def resolved(method: M, blueprint: Blueprint, columns: Columns, compute: Compute
     }
     for name, value in asdict(feeding).items():
         if hasattr(method, name):
-            changes[name] = getattr(method, name) if value == {} else value
+            changes[name] = getattr(method, name) if value in ({}, None) else value
+    if isinstance(method, PromptOptions):
+        changes |= {
+            "max_new_tokens": reply_budgets(method, blueprint.feeder)[-1],
+            "max_completion_length": None,
+        }
     return replace(method, **changes)
 
 
@@ -46,16 +54,26 @@ def as_recipe(method: Method) -> tuple[dict[str, Any], str]:
     """The options, and a comment on how to use them. Paths are made absolute, to work from anywhere."""
     recipe, objects = {}, []
     for name, value in ((field.name, getattr(method, field.name)) for field in fields(method)):
-        if name in _PATHS and not isinstance(value, str | None):
-            objects.append(name)
-        elif name in _PATHS and value and (Path(value).expanduser().exists() or "*" in value):
-            recipe[name] = str(Path(value).expanduser().absolute())
-        elif name != "config":
+        if value is None or name not in (*_PATHS, *_LISTS_OF_PATHS):
             recipe[name] = value
+        elif name in _PATHS and isinstance(value, str):
+            recipe[name] = _absolute(value)
+        elif name in _LISTS_OF_PATHS and all(isinstance(entry, str) for entry in value):
+            recipe[name] = [*map(_absolute, value)]
+        else:
+            objects.append(name)
+    del recipe["config"]
     comment = f"# To repeat this run: preftune {method.name} --config config.yaml --output_dir NEW_FOLDER\n"
     if objects:
         comment += f"# Passed as Python objects, so give them again: {', '.join(objects)}\n"
     return recipe, comment
+
+
+def _absolute(name: str) -> str:
+    """A function's name may follow its file's."""
+    path = Path(name).expanduser()
+    local = path.exists() or "*" in name or ".py:" in name
+    return str(path.absolute()) if local else name
 
 
 def changed_options(method: Method, recipe: dict[str, Any]) -> str:

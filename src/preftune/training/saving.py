@@ -6,12 +6,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import GenerationConfig
 
 from preftune.models.blueprint import Blueprint
 from preftune.models.origin import unwrap
+from preftune.models.patches import generation_settings
 from preftune.models.record import MERGED_BASE, Record
+from preftune.models.value_head import save_value_head
 
 
 @dataclass
@@ -19,6 +21,7 @@ class Saver:
     model: Any
     blueprint: Blueprint
     record: Record
+    value_head: nn.Linear | None = None
     _has_own_base: bool = False
 
     def save(self, folder: Path) -> None:
@@ -26,6 +29,8 @@ class Saver:
             self._write(self.model, folder)
         else:
             self._write_adapter(folder)
+        if self.value_head is not None:
+            save_value_head(self.value_head, folder)
         self.record.write(folder)
 
     def checkpoint(self, folder: Path) -> Path:
@@ -68,9 +73,6 @@ def _generation_settings_saved_apart(model: Any, folder: Path) -> Iterator[None]
     if not model.can_generate():
         yield
         return
-    settings, model.generation_config = model.generation_config, GenerationConfig()
-    try:
+    with generation_settings(model, GenerationConfig()):
         yield
-    finally:
-        model.generation_config = settings
-    settings.to_json_file(folder / "generation_config.json")
+    model.generation_config.to_json_file(folder / "generation_config.json")

@@ -26,6 +26,10 @@ class Tally:
             sums[name], weights[name] = float(values.nansum()), int((~values.isnan()).sum())
         return cls(Counter(sums), Counter(weights))
 
+    @classmethod
+    def of_means(cls, figures: dict[str, float]) -> "Tally":
+        return cls(Counter(figures), Counter(figures.keys()))
+
     def add(self, other: "Tally") -> None:
         self.sums.update(other.sums)
         self.weights.update(other.weights)

@@ -14,6 +14,7 @@ from preftune.data.spelling import SpellingCheck
 from preftune.data.templates import lost_tool_call
 from preftune.data.trees import Item, Tokens, Tree
 from preftune.data.vocabulary import Vocabulary
+from preftune.errors import BadRow
 
 
 class Drop(Exception):
@@ -28,16 +29,25 @@ class Feeder(ABC):
         self.vocabulary, self.feeding = vocabulary, feeding
 
     def encode(
-        self, examples: list[Example], ledger: Ledger, *, drop_overlong: bool = False, training: bool = False
+        self,
+        examples: list[Example],
+        ledger: Ledger,
+        *,
+        drop_overlong: bool = False,
+        training: bool = False,
+        reply_budget: int = 0,
     ) -> list[Item]:
-        """Outside `training`, rows that could teach nothing are kept: an equal pair is a tie."""
+        """Outside `training`, rows that could teach nothing are kept: an equal pair is a tie.
+
+        With a `reply_budget`, each is a prompt that leaves so much room. Its branch leads up to the reply.
+        """
         spelling = SpellingCheck(self.vocabulary.unknown_id)
         items = []
         for example in examples:
             notes = _oddities(example)
             with ledger.reading(example.row):
                 try:
-                    item = self._item(example, notes, spelling)
+                    item = self._either(example, reply_budget, notes, spelling)
                     if drop_overlong and notes & {"prompt_cut", "answer_cut"}:
                         raise Drop("overlong")
                     if training:
@@ -54,13 +64,36 @@ class Feeder(ABC):
         ledger.require_rows()
         return items
 
+    def encode_one(self, example: Example, notes: set[str], reply_budget: int = 0) -> Item:
+        """For a row that cannot be left out."""
+        try:
+            return self._either(example, reply_budget, notes, SpellingCheck(None))
+        except Drop:
+            raise BadRow("the length limit leaves no room for the reply.", "Shorten the prompt") from None
+
+    @property
+    def longest_reply(self) -> int:
+        return self.feeding.max_length - 1
+
+    def continues(self, prompt: Text) -> bool:
+        """Whether a reply goes on from the prompt's last character."""
+        return False
+
     def graft(self, tree: Tree, answer: Tokens) -> Tree:
         """The tree's prompt with another answer, cut to the room that the prompt leaves."""
         return Tree(tree.prefix, (answer[: self.feeding.max_length - len(tree.prefix)],))
 
+    def _either(self, example: Example, budget: int, notes: set[str], spelling: SpellingCheck) -> Item:
+        if budget:
+            return Item(example, self._prompt(example, budget, notes, spelling))
+        return self._item(example, notes, spelling)
+
     @abstractmethod
     def _item(self, example: Example, notes: set[str], spelling: SpellingCheck) -> Item:
         """Adds to `notes` whatever it cuts or leaves out."""
+
+    def _prompt(self, example: Example, budget: int, notes: set[str], spelling: SpellingCheck) -> Tree:
+        raise NotImplementedError
 
     def _defused(self, value: Any, notes: set[str]) -> Any:
         defused = self.vocabulary.defuse(value) if self.feeding.split_special_tokens else value
@@ -97,6 +130,6 @@ def _oddities(example: Example) -> set[str]:
     for answer in example.answers:
         if not transcripts.last_reply(example.prompt, answer) and not calls_tools(answer):
             notes.add("empty_answer")
-    if not example.prompt and column_value(example.row, "prompt") is not None:
+    if not example.prompt and (not example.answers or column_value(example.row, "prompt") is not None):
         notes.add("empty_prompt")
     return notes

@@ -4,9 +4,9 @@ from bisect import bisect_left
 from functools import cache
 
 from preftune.data import transcripts
-from preftune.data.examples import Demonstration, Example, Text
+from preftune.data.examples import Demonstration, Example, Text, as_answer
 from preftune.data.feeders.base import Drop, Feeder, calls_tools
-from preftune.data.feeders.marking import Path, mark
+from preftune.data.feeders.marking import Path, mark, mark_prompt
 from preftune.data.feeding import Feeding
 from preftune.data.spelling import SpellingCheck
 from preftune.data.templates import Chat, ChatTemplate, Dialogue, Plain, lost_tool_call
@@ -62,6 +62,32 @@ class JoinedFeeder(Feeder):
         if cut.answer_cut:
             notes.add("answer_cut")
         return Item(example, Tree.of(cut.paths))
+
+    def continues(self, prompt: Text) -> bool:
+        return isinstance(prompt, str) and not self.templates_strings
+
+    def _prompt(self, example: Example, budget: int, notes: set[str], spelling: SpellingCheck) -> Tree:
+        limit = self.feeding.max_length
+        room = min(limit - budget, self.feeding.max_prompt_length or limit)
+        dialogue = self._dialogue(example, as_answer(example.prompt, ""), notes)
+
+        @cache
+        def without(turns: int) -> Path:
+            return mark_prompt(dialogue, turns, self.vocabulary)
+
+        def fits(turns: int) -> bool:
+            return len(without(turns).tokens) <= room
+
+        path = without(0)
+        spelling.add(example.row, path.rendered.text, path.encoding)
+        notes |= path.rendered.notes
+        if not fits(0):
+            notes.add("prompt_cut")
+            path = without(bisect_left(range(dialogue.older_turns()), True, key=fits))
+        excess, start = max(0, len(path.tokens) - room), path.context.start
+        if excess and excess >= len(path.context):
+            raise Drop("no_room")
+        return Tree((path.tokens[:start] + path.tokens[start + excess :]).ids, (path.tokens[:0],))
 
     def _answer_capped(self, path: Path, notes: set[str]) -> Path:
         cap, tokens = self.feeding.max_completion_length, path.tokens

@@ -40,8 +40,20 @@ def mark(dialogue: Dialogue, skip: int, vocabulary: Vocabulary, role: Role) -> P
     if not opening and (body.answer_start == 0 if role == "policy" else not len(body) and not closing):
         opening = [vocabulary.start_id]
     tokens = Tokens.of(opening, scored=False) + body + Tokens.of(closing, scored=True)
-    first, last = (len(opening) + int((encoding.ends <= edge).sum()) for edge in rendered.context)
-    return Path(rendered, encoding, tokens, range(first, last))
+    return Path(rendered, encoding, tokens, _context(rendered, encoding, len(opening)))
+
+
+def mark_prompt(dialogue: Dialogue, skip: int, vocabulary: Vocabulary) -> Path:
+    """The tokens that a decoder writes its reply after."""
+    rendered = dialogue.ask(skip)
+    encoding = vocabulary.encode(rendered.text)
+    opening = [] if isinstance(dialogue, Chat) else vocabulary.opening
+    tokens = Tokens.of([*opening, *encoding.ids] or [vocabulary.start_id], scored=False)
+    return Path(rendered, encoding, tokens, _context(rendered, encoding, len(opening)))
+
+
+def _context(rendered: Rendered, encoding: Encoding, offset: int) -> range:
+    return range(*(offset + int((encoding.ends <= edge).sum()) for edge in rendered.context))
 
 
 def ending(body: Tokens, end_ids: list[int], *, closed: bool = False) -> tuple[Tokens, list[int]]:

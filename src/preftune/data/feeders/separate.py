@@ -4,7 +4,7 @@ from bisect import bisect_left
 from functools import cache
 
 from preftune.data import transcripts
-from preftune.data.examples import Demonstration, Example, Text
+from preftune.data.examples import Demonstration, Example, Text, as_answer
 from preftune.data.feeders.base import Drop, Feeder, account_for_tools
 from preftune.data.feeders.framing import Frame, Framer
 from preftune.data.feeders.marking import ending
@@ -36,6 +36,17 @@ class SeparateFeeder(Feeder):
             self._target(example, dialogue.render(), target, notes, spelling) for dialogue in dialogues
         ]
         return Item(example, Tree(prefix, tuple(branches)))
+
+    @property
+    def longest_reply(self) -> int:
+        return self.feeding.max_length - bool(self.feeding.src_lang or self.vocabulary.opening)
+
+    def _prompt(self, example: Example, budget: int, notes: set[str], spelling: SpellingCheck) -> Tree:
+        source, target = self._framer.frames(example.row)
+        account_for_tools(example, notes)
+        dialogue = self._dialogue(example, as_answer(example.prompt, ""), notes)
+        lead = Tokens.of([self._framer.decoder_start, *target.opening], scored=False)
+        return Tree(self._source(example, dialogue, source, notes, spelling), (lead,))
 
     def _dialogue(self, example: Example, answer: Text, notes: set[str]) -> Plain:
         prompt = example.prompt

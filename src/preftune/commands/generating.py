@@ -1,0 +1,68 @@
+"""`generate`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from preftune.commands.rows import RowOutput
+from preftune.console import count, say
+from preftune.data.columns import column_value
+from preftune.data.examples import Example, Opening, Row
+from preftune.data.splits import Split, inference_split
+from preftune.models.record import saved_columns
+from preftune.options.inference import GenerateOptions
+from preftune.progress import progress
+
+if TYPE_CHECKING:
+    from preftune.evaluation.author import Author
+
+_REPLIES_AT_A_TIME = 128
+
+
+def main(options: GenerateOptions) -> Iterator[dict[str, Any]]:
+    """Every row comes back, in order, once for each reply that is kept. One that was left out has nulls."""
+    output = RowOutput(options)
+    split = inference_split(options, (Example, Opening), saved_columns(options.model, options.model_revision))
+    columns = _new_columns(options, split)
+    output.require_free(columns, split.rows)
+
+    from preftune.evaluation.author import Author
+
+    return output.write(_replies(Author(options, split), split.rows, columns, options))
+
+
+def _new_columns(options: GenerateOptions, split: Split) -> list[str]:
+    has_prompt = split.columns.makes_prompt or any(
+        column_value(row, split.columns.column_of("prompt")) is not None for row in split.rows
+    )
+    wanted = {
+        "prompt": bool(options.prompt_tokens) or not has_prompt,
+        "sample": options.num_samples > 1 and (options.keep_all or not options.reward_count),
+        "completion": True,
+        "finished": True,
+        "reward": options.reward_count > 0,
+        "rewards": options.reward_count > 1,
+    }
+    return [name for name in wanted if wanted[name]]
+
+
+def _replies(
+    author: Author, rows: list[Row], columns: list[str], options: GenerateOptions
+) -> Iterator[tuple[Row, dict[str, Any]]]:
+    size = max(1, _REPLIES_AT_A_TIME // options.num_samples)
+    written = cut = 0
+    with progress("writing", len(rows)) as advance:
+        for start in range(0, len(rows), size):
+            part = rows[start : start + size]
+            answers = author.answer(dict(enumerate(part, start)))
+            for row in part:
+                replies = answers.get(row, [{}])
+                if options.reward_count and not options.keep_all:
+                    replies = [max(replies, key=lambda reply: reply.get("reward", 0))]
+                for reply in replies:
+                    written, cut = written + bool(reply), cut + (reply.get("finished") is False)
+                    yield row, {name: reply.get(name) for name in columns}
+            advance(len(part), "")
+    if cut:
+        say("note", f"the budget cut off {cut:,} of {count(written, 'completion')}; see --max_new_tokens")

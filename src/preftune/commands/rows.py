@@ -1,0 +1,56 @@
+"""The output of the commands that hand rows back with new columns."""
+
+import json
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from preftune.data.examples import Row
+from preftune.errors import PreftuneError
+from preftune.options.inference import RowOutputOptions
+from preftune.training.folder import require_writable
+
+
+class RowOutput:
+    """Overwrites neither a file nor a column."""
+
+    def __init__(self, options: RowOutputOptions) -> None:
+        self._prefix = options.column_prefix or ""
+        self._path = None if options.output is None else Path(options.output).expanduser()
+        if self._path:
+            _require_new(self._path)
+
+    def require_free(self, names: Iterable[str], rows: list[Row]) -> None:
+        columns = [self._prefix + name for name in names]
+        for row in rows:
+            if taken := [column for column in columns if column in row.values]:
+                raise PreftuneError(
+                    f"{row.where}: there is already a column named {taken[0]}.",
+                    "Pass --column_prefix, such as new_, to keep both.",
+                )
+
+    def write(self, additions: Iterable[tuple[Row, dict[str, Any]]]) -> Iterator[dict[str, Any]]:
+        """Each row is in the file by the time that it is yielded. The file is made for the first."""
+        with ExitStack() as stack:
+            file = None
+            for row, new in additions:
+                values = row.values | {self._prefix + name: value for name, value in new.items()}
+                if self._path and not file:
+                    self._path.parent.mkdir(parents=True, exist_ok=True)
+                    file = stack.enter_context(
+                        self._path.open("x", encoding="utf-8", errors="backslashreplace", buffering=1)
+                    )
+                if file:
+                    file.write(json.dumps(values, ensure_ascii=False, default=str) + "\n")
+                yield values
+
+
+def _require_new(output: Path) -> None:
+    if output.exists():
+        raise PreftuneError(f"{output} already exists.", "Choose another --output, or move it away.")
+    if output.suffix.lower() in (".csv", ".tsv", ".parquet", ".xlsx", ".gz"):
+        raise PreftuneError(
+            f"--output is {output}, but rows are written as JSON Lines.", "End the name in .jsonl."
+        )
+    require_writable(output.parent, "--output")

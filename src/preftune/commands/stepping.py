@@ -1,0 +1,116 @@
+"""PPO and GRPO, driven step by step from Python."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import fields
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+from preftune.console import say
+from preftune.data.examples import Text
+from preftune.errors import PreftuneError
+from preftune.methods.grpo import GRPO
+from preftune.methods.online import OnlineMethod
+from preftune.methods.ppo import PPO
+from preftune.options.common import ColumnOptions
+from preftune.options.resolve import Setting, resolve
+from preftune.options.sampling import RewardOptions
+from preftune.options.training import PER_DEVICE, SplitOptions
+from preftune.training.folder import Run, RunFolder
+
+if TYPE_CHECKING:
+    from preftune.data.replies import Reply
+
+_LEFT_TO_THE_CALLER = {
+    *SplitOptions.__annotations__,
+    *RewardOptions.__annotations__.keys() - {"missing_eos_penalty"},
+    *ColumnOptions.__annotations__.keys() - {"src_lang", "tgt_lang", "language_codes"},
+    *PER_DEVICE,
+    *("batch_size", "num_train_epochs", "logging_steps", "eval_strategy", "eval_steps"),
+    *("dataset_config", "skip_bad_rows", "overlong", "prompt_tokens", "min_text_length"),
+}
+
+
+class _Trainer:
+    _method: ClassVar[type[OnlineMethod]]
+
+    def __init__(self, model: Any = None, **options: Any) -> None:
+        """The options are those of the command. The caller brings the prompts and the rewards."""
+        if "data" in options:
+            raise PreftuneError("a trainer reads no data.", "Pass prompts to its generate and step.")
+        given = options | {"data": ()} | ({} if model is None else {"model": model})
+        method = resolve(self._method, [Setting(*item) for item in given.items()])
+        _check_schedule(method)
+        changed = [field.name for field in fields(method) if getattr(method, field.name) != field.default]
+        if unused := [name for name in changed if name in _LEFT_TO_THE_CALLER]:
+            say("warning", f"step by step, these options have no effect: {', '.join(unused)}")
+        folder = RunFolder(str(method.output_dir), method.model, "steps", with_base=method.merge_adapter)
+
+        from preftune.training.stepwise import Stepwise
+
+        self._steps = Stepwise(method, folder)
+
+    @property
+    def model(self) -> Any:
+        """The policy: between calls, an ordinary transformers or PEFT model."""
+        return self._steps.rig.model
+
+    @property
+    def tokenizer(self) -> Any:
+        return self._steps.rig.blueprint.tokenizer
+
+    def generate(
+        self,
+        prompts: Iterable[Text],
+        max_new_tokens: int | Iterable[int] | None = None,
+        num_samples: int | None = None,
+    ) -> list[Reply]:
+        """Each prompt's replies in turn: one for PPO and `num_generations` for GRPO, unless `num_samples`.
+
+        A reply is a string that also has `ids` and `finished`. `max_new_tokens` may be one for each prompt.
+        """
+        return self._steps.generate(prompts, max_new_tokens, num_samples)
+
+    def step(
+        self, prompts: Iterable[Text], replies: Iterable[str | Sequence[int]], rewards: Iterable[float]
+    ) -> dict[str, Any]:
+        """Learn from the replies, and return the step's line of `metrics.jsonl`.
+
+        A reply comes from `generate`, or is a finished text, or is token ids. Every prompt has equally many.
+        """
+        return self._steps.step(prompts, replies, rewards)
+
+    def save(self) -> Run:
+        """Write the model into the run folder, in place of this trainer's last save. Steps may follow."""
+        return self._steps.save()
+
+    def close(self) -> None:
+        """End the tracker's run. It does not save."""
+        self._steps.rig.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class PPOTrainer(_Trainer):
+    """`preftune ppo` in a loop of your own: generate, score the replies as you like, step, save."""
+
+    _method = PPO
+
+
+class GRPOTrainer(_Trainer):
+    """`preftune grpo` in a loop of your own. The replies to one prompt are a group."""
+
+    _method = GRPO
+
+
+def _check_schedule(method: OnlineMethod) -> None:
+    ends = method.lr_scheduler_type in ("linear", "cosine")
+    shares = [amount for amount in (method.warmup_steps, method.save_steps) if amount and amount < 1]
+    if (ends or shares) and method.max_steps <= 0:
+        raise PreftuneError("a schedule is given, but not how long the run is.", "Pass max_steps.")
+    if method.save_strategy == "epoch":
+        raise PreftuneError("step by step, there are no epochs to save after.", "Pass save_steps instead.")

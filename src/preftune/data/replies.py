@@ -1,0 +1,72 @@
+"""What a model wrote, as tokens and as text."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from os.path import commonprefix
+from typing import Any, Self
+
+from preftune.data.examples import Example
+from preftune.data.feeders.base import Feeder
+from preftune.data.trees import Item, Tokens, Tree
+
+_CONTEXT = 8
+"""Tokens of the prompt that are decoded with a reply, since SentencePiece drops a text's first space."""
+
+
+class Reply(str):
+    """The text, with any tags but without the end and pad tokens. It remembers the tokens that made it."""
+
+    ids: list[int]
+    """All of them, the end token too."""
+    finished: bool
+    """Whether it ended by itself, before its budget ran out."""
+
+
+@dataclass(frozen=True)
+class Sample:
+    item: Item
+    """The prompt, with the reply as its one branch."""
+    reply: Reply
+    content_ids: list[int]
+    plain: str
+    """The text without any special token, for another model to read."""
+    continues: bool
+    """Whether the reply goes on from the prompt's last character, rather than answering it."""
+    log_prob: float | None = None
+
+    @classmethod
+    def of(cls, prompt: Item, feeder: Feeder, ids: Sequence[int], log_prob: float | None = None) -> Self:
+        tree = Tree(prompt.tree.prefix, (prompt.tree.branches[0] + Tokens.of(ids, scored=True),))
+        return cls.of_item(prompt._replace(tree=tree), feeder, log_prob)
+
+    @classmethod
+    def of_item(cls, item: Item, feeder: Feeder, log_prob: float | None = None) -> Self:
+        vocabulary, (branch,) = feeder.vocabulary, item.tree.branches
+        ids = branch.ids[branch.scored].tolist()
+        content = [token for token in ids if vocabulary.is_content(token)]
+        continues = feeder.continues(item.example.prompt)
+        context = item.tree.prefix[-_CONTEXT:].tolist() if continues else []
+
+        def text(*, tags: bool) -> str:
+            before, whole = (vocabulary.decode(part, tags=tags) for part in (context, context + content))
+            return whole[len(commonprefix([before, whole])) :]
+
+        reply = Reply(text(tags=True))
+        reply.ids, reply.finished = ids, ids[-1] in vocabulary.end_ids
+        return cls(item, reply, content, text(tags=False), continues, log_prob)
+
+    @property
+    def example(self) -> Example:
+        return self.item.example
+
+    def as_dict(self) -> dict[str, Any]:
+        return {"prompt": self.example.prompt, "completion": str(self.reply), "finished": self.reply.finished}
+
+
+def groups_of(samples: Sequence[Sample]) -> list[list[int]]:
+    """The places of the replies to each row."""
+    groups = defaultdict(list)
+    for place, sample in enumerate(samples):
+        groups[sample.example.row].append(place)
+    return list(groups.values())

@@ -1,0 +1,107 @@
+"""A model's own forward, a token at a time, with its key-value cache."""
+
+from collections.abc import Sequence
+from inspect import signature
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import Cache, DynamicCache, EncoderDecoderCache
+from transformers.modeling_outputs import BaseModelOutput
+
+from preftune.data.trees import Ids, Tree
+from preftune.models.devices import Compute
+
+_CACHE_NAMES = ("cache", "past_key_values", "cache_params")  # it differs between releases and models
+
+
+def padded(rows: Sequence[Ids], device: torch.device, *, left: bool = False) -> tuple[Tensor, Tensor]:
+    """The ids, and the mask of the real ones."""
+    lengths = np.array([len(row) for row in rows])
+    mask = np.arange(lengths.max())[:: -1 if left else 1] < lengths[:, None]
+    ids = np.zeros(mask.shape, dtype=np.int64)
+    ids[mask] = np.concatenate(rows)
+    return torch.as_tensor(ids, device=device), torch.as_tensor(mask, dtype=torch.long, device=device)
+
+
+def prompt_inputs(model: Any, prompts: Sequence[Tree], device: torch.device) -> dict[str, Tensor]:
+    """As transformers takes them. A prompt's one branch is what an encoder-decoder's decoder starts from."""
+    apart = model.config.is_encoder_decoder
+    ids, mask = padded([prompt.prefix for prompt in prompts], device, left=not apart)
+    leads = {"decoder_input_ids": padded([p.branches[0].ids for p in prompts], device)[0]} if apart else {}
+    return {"input_ids": ids, "attention_mask": mask, **leads}
+
+
+class Decoding:
+    """Rows that are being written. `logits` is for the next token of each. Uncached, all is read anew."""
+
+    logits: Tensor
+
+    def __init__(self, model: Any, prompts: Sequence[Tree], compute: Compute, *, cached: bool) -> None:
+        self._model, self._compute = model, compute
+        self._accepted = signature(model.forward).parameters
+        self._cache_name = next((name for name in _CACHE_NAMES if cached and name in self._accepted), "")
+        self._cache: Any = None
+        self._encoded: Tensor | None = None
+        self._read = 0
+        inputs = prompt_inputs(model, prompts, compute.device)
+        self._ids, self._mask = inputs["input_ids"], inputs["attention_mask"]
+        if model.config.is_encoder_decoder:
+            self._encoded, self._ids = self._encode(), inputs["decoder_input_ids"]
+            # The cache that T5 makes for itself has as many layers as its encoder.
+            self._cache = EncoderDecoderCache(DynamicCache(), DynamicCache()) if cached else None
+        columns = self._ids.shape[1]
+        width = max(1, compute.max_batch_tokens // len(prompts)) if cached else columns
+        for stop in range(width, columns + width, width):
+            self._read_up_to(min(stop, columns))
+
+    def select(self, rows: Tensor) -> None:
+        """Go on with these rows, which may repeat."""
+        self._ids, self._mask, self.logits = self._ids[rows], self._mask[rows], self.logits[rows]
+        if self._encoded is not None:
+            self._encoded = self._encoded[rows]
+        if self._cache is not None:
+            self._cache.reorder_cache(rows)
+
+    def append(self, tokens: Tensor) -> None:
+        self._ids = torch.cat([self._ids, tokens[:, None]], dim=1)
+        if self._encoded is None:
+            self._mask = torch.cat([self._mask, self._mask[:, -1:]], dim=1)
+        self._read_up_to(self._ids.shape[1])
+
+    def _encode(self) -> Tensor:
+        encoder, rows = (
+            self._model.get_encoder(),
+            max(1, self._compute.max_batch_tokens // self._ids.shape[1]),
+        )
+        parts = zip(self._ids.split(rows), self._mask.split(rows), strict=True)
+        with self._compute.autocast():
+            return torch.cat([encoder(ids, attention_mask=mask).last_hidden_state for ids, mask in parts])
+
+    def _read_up_to(self, stop: int) -> None:
+        new = slice(self._read, stop)
+        inputs: dict[str, Any]
+        if self._encoded is None:
+            positions = (self._mask.cumsum(1) - 1).clamp(min=0)
+            optional = {"position_ids": positions[:, new], "logits_to_keep": 1}
+            inputs = {name: value for name, value in optional.items() if name in self._accepted}
+            inputs |= {"input_ids": self._ids[:, new], "attention_mask": self._mask[:, :stop]}
+        else:
+            inputs = {
+                "encoder_outputs": BaseModelOutput(last_hidden_state=self._encoded),
+                "attention_mask": self._mask,
+                "decoder_input_ids": self._ids[:, new],
+            }
+        if self._cache_name:
+            inputs |= {self._cache_name: self._cache, "use_cache": True}
+        elif "use_cache" in self._accepted:
+            inputs["use_cache"] = False
+        with self._compute.autocast():
+            output = self._model(**inputs)
+        self.logits = output.logits[:, -1].float()
+        if self._cache_name:
+            self._cache, self._read = (
+                next(value for value in output.values() if isinstance(value, Cache)),
+                stop,
+            )

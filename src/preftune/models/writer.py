@@ -1,0 +1,55 @@
+"""Prompts in, replies out: a sampler with the budgets, the seeds and the decoding of one command."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from preftune.data.replies import Sample
+from preftune.data.trees import Item
+from preftune.errors import NotFinite
+from preftune.models.blueprint import Blueprint
+from preftune.models.passes import name_rows
+from preftune.models.sampling import Request, Sampler
+
+_BUDGET, _SAMPLE = 2, 3  # the plan's order and coins have keys of their own
+
+
+@dataclass(frozen=True)
+class Writer:
+    sampler: Sampler
+    blueprint: Blueprint
+    seed: int
+    budgets: range
+
+    def write(
+        self,
+        prompts: Sequence[Item],
+        rows: Sequence[int],
+        step: int,
+        each: int,
+        budgets: Sequence[int] | None = None,
+    ) -> list[Sample]:
+        """`each` replies to every prompt, in order. They depend on the seed, the step and the row."""
+        budgets = budgets or [self._budget(step, row) for row in rows]
+        requests = [
+            Request(prompt.tree, budget, [(self.seed, step, _SAMPLE, row, sample) for sample in range(each)])
+            for prompt, row, budget in zip(prompts, rows, budgets, strict=True)
+        ]
+        samples = [
+            Sample.of(prompt, self.blueprint.feeder, *written)
+            for prompt, replies in zip(prompts, self.sampler.write(requests), strict=True)
+            for written in replies
+        ]
+        if broken := [sample.item for sample in samples if math.isnan(sample.log_prob or 0)]:
+            raise NotFinite(
+                f"the model's probabilities are not finite for {name_rows(broken)}.",
+                "Try --dtype float32. If the model was being trained, lower --learning_rate.",
+            )
+        return samples
+
+    def _budget(self, step: int, row: int) -> int:
+        return self.budgets[
+            np.random.default_rng((self.seed, step, _BUDGET, row)).integers(len(self.budgets))
+        ]

@@ -1,0 +1,17 @@
+# preftune grpo --config grpo-sentiment-small --data DATA
+# Teaches distilgpt2 to continue the first words of a film review positively, on two CPU cores.
+# DATA has a column named text, as stanfordnlp/imdb does.
+model: distilbert/distilgpt2
+prompt_tokens: [2, 7]
+min_text_length: 201
+max_new_tokens: 16
+reward_model: distilbert/distilbert-base-uncased-finetuned-sst-2-english
+reward_label: POSITIVE
+batch_size: 16
+num_generations: 4
+mini_batch_size: 32
+beta: 0.1
+learning_rate: 5.0e-5
+lr_scheduler_type: linear
+max_steps: 45
+max_eval_rows: 300

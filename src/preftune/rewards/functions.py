@@ -1,0 +1,151 @@
+"""A Python function as a reward, called as TRL calls it."""
+
+import asyncio
+import inspect
+import threading
+import traceback
+from collections.abc import Callable, Coroutine, Sequence
+from concurrent.futures import Future
+from copy import deepcopy
+from functools import cache, partial
+from types import SimpleNamespace
+from typing import Any
+
+from preftune.console import count, quote
+from preftune.data.examples import Example, as_answer
+from preftune.data.fields import finite_number
+from preftune.data.replies import Sample
+from preftune.errors import PreftuneError, RewardFailed, first_line, nearest
+from preftune.rewards.base import Occasion, Source, Values
+
+_ALWAYS = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
+_NAMED = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
+_NUMBERS = "Return a list with a finite number for each completion, or None where the reward does not apply."
+
+
+class FunctionReward(Source):
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+        named = getattr(function, "func", function)  # of a partial
+        self.name = getattr(named, "__name__", type(named).__name__).strip("<>")
+        self._parameters = inspect.signature(function).parameters.values()
+        self._columns: dict[str, None] = {}
+
+    def check(self, examples: Sequence[Example], replies_each: int) -> None:
+        self._columns |= {str(name): None for e in examples for name in e.row.values if name != "prompt"}
+        offered = [*_ALWAYS, *self._columns]
+        if clashes := [name for name in self._columns if name in _ALWAYS]:
+            raise PreftuneError(
+                f"the data has a column {clashes[0]}, which is also an argument of reward functions.",
+                "Rename the column.",
+            )
+        for parameter in self._parameters:
+            if (
+                parameter.kind in _NAMED
+                and parameter.default is parameter.empty
+                and parameter.name not in offered
+            ):
+                guess = nearest(parameter.name, offered)
+                raise PreftuneError(
+                    f"the reward function {self.name} needs {parameter.name}, but gets {', '.join(offered)}.",
+                    f"Did you mean {guess}?" if guess else "Rename the argument, or add that column.",
+                )
+
+    def start(self, samples: Sequence[Sample], occasion: Occasion) -> Callable[[], Values]:
+        return partial(self._collect, self._call(samples, occasion), samples, occasion)
+
+    def _call(self, samples: Sequence[Sample], occasion: Occasion) -> Future[Any]:
+        """An async function goes on in the background."""
+        future: Future[Any] = Future()
+        try:
+            result = self._function(**self._arguments(samples, occasion))
+            if isinstance(result, Coroutine):
+                return asyncio.run_coroutine_threadsafe(result, _event_loop())
+            future.set_result(result)
+        except Exception as error:  # it is the user's code
+            future.set_exception(error)
+        return future
+
+    def _collect(
+        self, future: Future[Any], samples: Sequence[Sample], occasion: Occasion
+    ) -> list[float | None]:
+        if error := future.exception():
+            frame = self._last_frame_of_its_file(error)
+            raise RewardFailed(
+                f"the reward function {self.name} failed on {self._culprit(error, samples, occasion)}: "
+                f"{type(error).__name__}: {first_line(error)}.",
+                f"See {frame.filename}, line {frame.lineno}. Return None where the reward does not apply.",
+            ) from error
+        result = future.result()
+        values = result.tolist() if hasattr(result, "tolist") else result
+        if not isinstance(values, list | tuple) or len(values) != len(samples):
+            got = count(len(values), "value") if isinstance(values, list | tuple) else quote(values)
+            raise RewardFailed(
+                f"the reward function {self.name} returned {got} for {count(len(samples), 'completion')}, "
+                f"the first of {samples[0].example.row.where}.",
+                _NUMBERS,
+            )
+        return [self._number(value, sample) for value, sample in zip(values, samples, strict=True)]
+
+    def _arguments(self, samples: Sequence[Sample], occasion: Occasion) -> dict[str, Any]:
+        examples = [sample.example for sample in samples]
+        arguments: dict[str, list[Any]] = {
+            name: [e.row.values.get(name) for e in examples] for name in self._columns
+        }
+        arguments |= {
+            "prompts": [example.prompt for example in examples],
+            "completions": [as_answer(sample.example.prompt, sample.reply) for sample in samples],
+            "completion_ids": [sample.content_ids for sample in samples],
+        }
+        helpers = {
+            "trainer_state": SimpleNamespace(
+                global_step=max(0, occasion.step - 1), max_steps=occasion.steps, epoch=occasion.epoch
+            ),
+            "log_metric": lambda name, value: occasion.figures.setdefault(name, []).append(float(value)),
+            "log_extra": lambda column, values: occasion.columns.update({column: list(values)}),
+        }
+        takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in self._parameters)
+        names = [*arguments, *helpers] if takes_all else [parameter.name for parameter in self._parameters]
+        # Copies, one by one, since a function may append to a prompt's turns.
+        copies = {name: [deepcopy(value) for value in arguments[name]] for name in names if name in arguments}
+        return copies | {name: helpers[name] for name in names if name in helpers}
+
+    def _number(self, value: Any, sample: Sample) -> float | None:
+        number = finite_number(value)
+        if number is None and value is not None:
+            raise RewardFailed(
+                f"the reward function {self.name} returned {quote(value)} for {_name(sample)}.", _NUMBERS
+            )
+        return number
+
+    def _culprit(self, error: BaseException, samples: Sequence[Sample], occasion: Occasion) -> str:
+        """Halve the batch for as long as one half fails in the same way."""
+
+        def fails(part: Sequence[Sample]) -> bool:
+            again = self._call(part, Occasion(occasion.step, occasion.steps, occasion.epoch)).exception()
+            return type(again) is type(error) and str(again) == str(error)
+
+        while len(samples) > 1:
+            middle = len(samples) // 2
+            half = next(filter(fails, (samples[:middle], samples[middle:])), None)
+            if half is None:
+                return f"{count(len(samples), 'completion')}, the first of {samples[0].example.row.where}"
+            samples = half
+        return _name(samples[0])
+
+    def _last_frame_of_its_file(self, error: BaseException) -> traceback.FrameSummary:
+        frames = traceback.extract_tb(error.__traceback__)
+        theirs = [frame for frame in frames if frame.filename != __file__] or frames
+        return [frame for frame in theirs if frame.filename == theirs[0].filename][-1]
+
+
+def _name(sample: Sample) -> str:
+    return f"{sample.example.row.where} (reply {quote(sample.reply)})"
+
+
+@cache
+def _event_loop() -> asyncio.AbstractEventLoop:
+    """One for good, since clients bind to theirs; in a thread, since a notebook already runs one."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="preftune-rewards", daemon=True).start()
+    return loop

@@ -1,0 +1,94 @@
+"""All the rewards of a command, weighted and added up."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from statistics import fmean
+from typing import Any, Self
+
+from preftune.console import quote
+from preftune.data.columns import Columns
+from preftune.data.examples import Example
+from preftune.data.replies import Sample
+from preftune.errors import RewardFailed
+from preftune.options.sampling import RewardOptions, listed
+from preftune.rewards.base import Occasion, Source
+from preftune.rewards.functions import FunctionReward
+from preftune.rewards.importing import find_functions
+from preftune.rewards.judges import JudgeReward
+from preftune.rewards.models import model_rewards
+
+
+@dataclass(frozen=True)
+class Rewards:
+    """Each list has an entry for every reply."""
+
+    totals: list[float]
+    parts: dict[str, Sequence[float | None]] = field(default_factory=dict)
+    """Before their weights."""
+    occasion: Occasion = field(default_factory=Occasion)
+
+    def penalised(self, samples: Sequence[Sample], penalty: float) -> Self:
+        cut = (not sample.reply.finished for sample in samples)
+        return replace(
+            self, totals=[total - penalty * off for total, off in zip(self.totals, cut, strict=True)]
+        )
+
+    def means(self) -> dict[str, float]:
+        """Of each part, over the replies that it applies to, and of what the functions logged."""
+        given = {
+            f"reward/{name}": [v for v in values if v is not None] for name, values in self.parts.items()
+        }
+        logged = {f"custom/{name}": values for name, values in self.occasion.figures.items()}
+        return {name: fmean(values) for name, values in (given | logged).items() if values}
+
+    def of_reply(self, place: int) -> dict[str, Any]:
+        parts = (
+            {"rewards": {name: values[place] for name, values in self.parts.items()}} if self.parts else {}
+        )
+        return {"reward": self.totals[place], **parts}
+
+
+class Panel:
+    def __init__(
+        self, options: RewardOptions, columns: Columns, prompts: Sequence[Example], each: int
+    ) -> None:
+        """`prompts` are all that it will meet, with `each` replies."""
+        functions = [FunctionReward(function) for function in find_functions(listed(options.reward_function))]
+        for function in functions:  # before any model is loaded
+            function.check(prompts, each)
+        models = model_rewards(options, columns)
+        judges = [] if options.judge is None else [JudgeReward(options, columns)]
+        for rater in (*models, *judges):
+            rater.check(prompts, each)
+        self._sources = _by_name([*models, *functions, *judges])
+        self._weights = options.reward_weights or [1.0] * len(self._sources)
+        self._penalty = options.missing_eos_penalty
+
+    @property
+    def noted(self) -> dict[str, dict[str, int]]:
+        return {name: source.noted for name, source in self._sources.items() if source.noted}
+
+    def reward(self, samples: Sequence[Sample], occasion: Occasion) -> Rewards:
+        started = {name: source.start(samples, occasion) for name, source in self._sources.items()}
+        parts = {name: finish() for name, finish in started.items()}
+        totals = []
+        for sample, values in zip(samples, zip(*parts.values(), strict=True), strict=True):
+            terms = [w * value for w, value in zip(self._weights, values, strict=True) if value is not None]
+            if not terms:
+                raise RewardFailed(
+                    f"{' and '.join(parts)} returned None for {sample.example.row.where} "
+                    f"(reply {quote(sample.reply)}), so it has no reward.",
+                    "Have at least one reward give every reply a number.",
+                )
+            totals.append(sum(terms))
+        return Rewards(totals, parts, occasion).penalised(samples, self._penalty)
+
+
+def _by_name(sources: list[Source]) -> dict[str, Source]:
+    seen: Counter[str] = Counter()
+    named = {}
+    for source in sources:
+        seen[source.name] += 1
+        named[source.name + (f"#{seen[source.name]}" if seen[source.name] > 1 else "")] = source
+    return named

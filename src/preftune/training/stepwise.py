@@ -1,0 +1,99 @@
+"""An online run whose loop is the caller's."""
+
+from contextlib import suppress
+from operator import index
+from typing import Any
+
+from preftune.console import quote, say
+from preftune.data.columns import Columns
+from preftune.data.handed import Intake, as_list, read_rewards
+from preftune.data.replies import Reply, groups_of
+from preftune.errors import PreftuneError
+from preftune.methods.online import OnlineMethod
+from preftune.models.record import saved_columns
+from preftune.rewards.panel import Rewards
+from preftune.training.folder import Run, RunFolder
+from preftune.training.loop import Figures, Outcome
+from preftune.training.plan import Plan
+from preftune.training.reinforcer import Reinforcer
+from preftune.training.rig import Rig, Setup
+
+
+class Stepwise:
+    def __init__(self, method: OnlineMethod, folder: RunFolder) -> None:
+        columns = saved_columns(method.model, method.model_revision) or Columns()
+        if columns.makes_prompt:
+            say("note", f"prompts are fed as they are passed, though the model's were made so: {columns}")
+        setup = Setup.of(method, {str}, columns, folder)
+        self._method = method = setup.resolve(method)
+        reference = setup.load_named_reference(method)
+        self.rig = Rig(setup, method, Plan(method, rows=1))
+        self._reinforcer = Reinforcer(self.rig, method, reference)
+        blueprint, self._budget = setup.blueprint, self._reinforcer.writer.budgets[-1]
+        untemplated = blueprint.origin.family == "decoder" and not blueprint.tokenizer.chat_template
+        self._intake = Intake(blueprint.feeder, self._budget, needs_template=untemplated)
+        self._outcome = Outcome()
+        self._asked = 0
+        """Prompts so far. Numbering them on gives every call new samples."""
+
+    def generate(self, prompts: Any, max_new_tokens: Any, num_samples: int | None) -> list[Reply]:
+        items = self._intake.prompts(prompts)
+        budgets = None if max_new_tokens is None else self._budgets(max_new_tokens, len(items))
+        each = (
+            self._method.replies_per_prompt if num_samples is None else _positive("num_samples", num_samples)
+        )
+        rows = range(self._asked, self._asked + len(items))
+        self._asked = rows.stop
+        with self._outcome.timed():
+            samples = self._reinforcer.writer.write(items, rows, self._outcome.steps + 1, each, budgets)
+        return [sample.reply for sample in samples]
+
+    def step(self, prompts: Any, replies: Any, rewards: Any) -> Figures:
+        method, outcome = self._method, self._outcome
+        if 0 < method.max_steps <= outcome.steps:
+            raise PreftuneError(f"all {method.max_steps} steps have been taken.", "Save, or raise max_steps.")
+        samples = self._intake.samples(prompts, replies)
+        given = Rewards(read_rewards(rewards, len(samples))).penalised(samples, method.missing_eos_penalty)
+        lone = [group[0] for group in groups_of(samples) if len(group) == 1]
+        if lone and method.replies_per_prompt > 1:
+            raise PreftuneError(
+                f"replies[{lone[0]}] is the only one to its prompt, so there is none to compare it with.",
+                "Pass at least two replies to each prompt.",
+            )
+        number = outcome.steps + 1
+        with outcome.timed():
+            step = self._reinforcer.step(number, samples, given)
+            optimizer = {"grad_norm": step.grad_norm, "learning_rate": self.rig.learner.end_step()}
+        outcome.steps, outcome.tokens = number, outcome.tokens + step.tokens
+        figures = {"step": number, **step.tally.means(), **optimizer}
+        self.rig.log(figures)
+        if self.rig.plan.saves_at(number):
+            self.rig.checkpoint(number)
+        return figures
+
+    def save(self) -> Run:
+        rows = {"rows": self._intake.account(), "eval_rows": None}
+        return self.rig.save(rows | self._outcome.as_dict() | self._reinforcer.account())
+
+    def _budgets(self, asked: Any, prompts: int) -> list[int]:
+        several = hasattr(asked, "__iter__") and getattr(asked, "ndim", 1) > 0
+        values = as_list("max_new_tokens", asked) if several else [asked] * prompts
+        budgets = [_positive("max_new_tokens", value) for value in values]
+        if len(budgets) != prompts:
+            raise PreftuneError(
+                f"max_new_tokens has {len(budgets)} entries.",
+                f"Pass one number, or one for each prompt: {prompts}.",
+            )
+        if max(budgets) > self._budget:
+            raise PreftuneError(
+                f"max_new_tokens is {max(budgets)}, but the trainer leaves room for {self._budget}.",
+                "Create it with a larger max_new_tokens.",
+            )
+        return budgets
+
+
+def _positive(name: str, value: Any) -> int:
+    with suppress(TypeError):
+        if index(value) > 0:
+            return index(value)
+    raise PreftuneError(f"{name} is {quote(value)}.", "Give a whole number, at least 1.")
