@@ -129,3 +129,16 @@ def test_revisions_and_unknown_names(through_hub, tmp_path):
         result = through_hub(line)
         assert (result.returncode, "Traceback" in result.stderr) == (2, False)
         assert message in result.stderr
+
+
+def test_wandb_gets_the_samples_as_a_table(through_hub, tmp_path):
+    tiny.save_model(tmp_path / "hub/org/policy/main", "gpt2")
+    tiny.save_model(tmp_path / "hub/org/rater/main", "bert", outputs=1)
+    tiny.write_rows(tmp_path / "a.jsonl", tiny.PAIRS)
+    line = (
+        "ppo --model org/policy --reward_model org/rater --data a.jsonl --max_new_tokens 3 --report_to wandb"
+    )
+    result = through_hub(line)
+    assert result.returncode == 0, result.stderr
+    (table,) = tmp_path.glob("wandb/offline-run-*/files/media/table/train_samples*.json")
+    assert {row[0] for row in json.loads(table.read_text())["data"]} == {row["prompt"] for row in tiny.PAIRS}

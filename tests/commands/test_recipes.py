@@ -87,3 +87,18 @@ def test_t7_flan_t5_says_that_it_cannot_spell_them(train):
 def test_an_unknown_name_lists_the_recipes():
     with pytest.raises(PreftuneError, match="kto-chat-small, orpo-detox"):
         preftune.kto(config="kto", model="m", data="d")
+
+
+@pytest.mark.parametrize(
+    ("command", "recipe"),
+    [("ppo", "ppo-sentiment"), ("ppo", "ppo-sentiment-small"), ("grpo", "grpo-sentiment-small")],
+)
+def test_sentiment(train, model_of, command, recipe):
+    classifier = tiny.save_model(
+        "classifier", "distilbert", outputs=2, id2label={0: "NEGATIVE", 1: "POSITIVE"}
+    )
+    reviews = [{"text": f"{row['prompt']} film." * 30, "label": 1} for row in PAIRS] + [{"text": "x" * 200}]
+    run = train(command, model_of("gpt2"), reviews, config=recipe, reward_model=classifier, max_steps=2)
+    assert run.summary["rows"]["dropped"] == {"short_text": 1}
+    samples = tiny.read_rows(run.output_dir / "samples.jsonl")
+    assert all(2 <= len(run.tokenizer(row["prompt"]).input_ids) <= 7 for row in samples)

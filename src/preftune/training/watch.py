@@ -27,10 +27,11 @@ class Watch:
     def _check_signal(self, figures: dict[str, float]) -> None:
         flat = [step.get("equal_groups", 0) >= _NEARLY_ALL for step in self._first]
         if figures["cut_share"] >= _NEARLY_ALL and (flat[-1] or not figures["updates"]):
+            fate = "their rewards are equal" if figures["updates"] else "are masked"
             self._warn(
                 "signal",
-                f"{figures['cut_share']:.0%} of the replies are cut off by their budget, and "
-                f"{'their rewards are equal' if figures['updates'] else 'are masked'}, so little can be learnt."
+                f"{figures['cut_share']:.0%} of the replies are cut off by their budget, and {fate}, "
+                "so there is little to learn from."
                 "\nRaise --max_new_tokens.",
             )
         elif len(flat) == _WINDOW and all(flat):
