@@ -1,5 +1,6 @@
 import copy
 import math
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -121,3 +122,27 @@ def test_the_example_runs(capsys):
     assert [line["kl"] == 0 for line in oracle.metrics(run)] == [True, False]
     assert "step 2: reward" in capsys.readouterr().out
     assert (run.output_dir / "value_head.safetensors").exists()
+
+
+@pytest.mark.parametrize("family", ["gpt2", "t5"])
+def test_the_callers_modes_change_nothing(model_of, family):
+    def two_steps(name, disturb):
+        trainer = preftune.PPOTrainer(model_of(family), bf16=True, learning_rate=1e-2, output_dir=name)
+        with disturb(trainer.model):
+            return [trainer.step(PROMPTS, trainer.generate(PROMPTS, 4), range(5)) for _ in range(2)]
+
+    expected = two_steps("calm", lambda _: nullcontext())
+    assert two_steps("dropout", lambda model: nullcontext(model.train())) == expected
+    assert two_steps("autocast", lambda _: torch.autocast("cpu", torch.bfloat16)) == expected
+    assert two_steps("inference", lambda _: torch.inference_mode()) == expected
+
+
+def test_slips_in_handing_replies_back_are_noticed(trainer, capsys):
+    replies = trainer.generate(["Hi", "Is it"], 3)
+    trainer.step(["Hi", "Is it"], replies, [1, 2])
+    assert "warning" not in capsys.readouterr().err
+    trainer.step(["Hi", "Is it"], [reply.strip() for reply in replies], [1, 2])
+    assert "trained on as finished" in capsys.readouterr().err
+    trainer.step(["Is it", "Hi"], replies, [1, 2])
+    assert "another prompt" in capsys.readouterr().err
+    assert trainer.step(["Hi"], [[30, 31, *[trainer.tokenizer.pad_token_id] * 3]], [1])["length"] == 2

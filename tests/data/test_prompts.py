@@ -65,6 +65,8 @@ def test_every_layout_gives_the_turns_up_to_the_reply(fed, chat, row):
 def test_a_prompt_that_is_answered_already_is_refused(fed, chat):
     with pytest.raises(PreftuneError, match="row 1: the prompt ends in an assistant turn"):
         fed(chat, [{"prompt": tiny.turns("a", "b")}])
+    with pytest.raises(PreftuneError, match="row 1: the prompt ends within an assistant turn"):
+        fed(chat, [{"prompt": "Human: a\n\nAssistant: Sure,"}])
 
 
 def test_an_encoder_decoder_starts_with_its_language(fed, model_of):

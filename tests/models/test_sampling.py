@@ -161,3 +161,16 @@ def test_the_probe_notices_a_cache_that_misleads(model_of, monkeypatch, capsys, 
     monkeypatch.setattr(transformers.Cache, "reorder_cache", lambda cache, rows: reorder(cache, rows.flip(0)))
     assert replies() == expected
     assert "without a key-value cache" in capsys.readouterr().err
+
+
+def test_a_model_that_cannot_read_its_prompt_in_pieces_reads_it_whole():
+    tokenizer = tiny.byte_tokenizer()
+    shape = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 4, "num_key_value_heads": 2}
+    shape |= {"num_experts": 1, "attn_layer_period": 2, "attn_layer_offset": 1, "use_mamba_kernels": False}
+    torch.manual_seed(0)
+    config = transformers.JambaConfig(
+        vocab_size=len(tokenizer), num_hidden_layers=2, initializer_range=0.3, **shape
+    )
+    settings = {"model": transformers.JambaForCausalLM(config), "tokenizer": tokenizer, "data": ROWS}
+    whole, narrow = (preftune.generate(**settings, max_new_tokens=8, max_batch_tokens=n) for n in (999, 10))
+    assert whole == narrow

@@ -136,3 +136,22 @@ def test_the_known_values_of_the_sentiment_classifier(model_of):
     rows = [{"prompt": "A lovely film."}, {"prompt": "A dreadful film."}]
     written = preftune.generate(model=model, data=rows, reward_model=SST2, reward_label="positive")
     assert [row["reward"] for row in written] == pytest.approx([4.639, -3.795], abs=1e-3)
+
+
+def test_a_reward_model_makes_its_own_prompt_of_the_row_or_the_opening(generate, train, model_of):
+    def check(rater, rows):
+        model, tokenizer = oracle.load(rater.output_dir, "SequenceClassification")
+        for text, row in rows:
+            expected = logits(model, tokenizer, text + row["completion"])
+            assert [row["reward"]] == pytest.approx(expected, abs=1e-4)
+
+    rater = train("reward", model_of("bert"), prompt_template="Q: {prompt}")
+    check(
+        rater, [("Q: ~~", *generate(data=[{"text": "~~~~"}], prompt_tokens=2, reward_model=rater.output_dir))]
+    )
+    posts = [
+        {"post": row["prompt"], "chosen": row["chosen"], "rejected": row["rejected"]} for row in tiny.PAIRS
+    ]
+    rater = train("reward", model_of("bert"), posts, columns={"prompt": "post"})
+    rows = generate(data=[{"post": "Hi"}], prompt_template="Sum up: {post}", reward_model=rater.output_dir)
+    check(rater, [("Hi", *rows)])

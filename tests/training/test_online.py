@@ -203,3 +203,15 @@ def test_half_precision_on_a_gpu(online, model_of, command, dtype):
 def test_a_reward_is_required(train, model_of):
     with pytest.raises(PreftuneError, match="ppo needs a reward"):
         train("ppo", model_of("llama"))
+
+
+def test_a_budget_under_trls_name_does_not_cut_later_answers(train, model_of):
+    run = train("grpo", model_of("llama"), reward_function=vowels, max_completion_length=3)
+    assert oracle.metrics(run)[0]["length"] <= 3
+    assert preftune.eval(model=run.output_dir, data=tiny.PAIRS)["rows"]["noted"] == {"empty_answer": 1}
+
+
+def test_a_model_in_memory_cannot_judge_itself(online, model_of):
+    model = oracle.load(model_of("llama"))[0]
+    with pytest.raises(PreftuneError, match="Pass a copy"):
+        online("grpo", model, judge=model)

@@ -42,6 +42,7 @@ class Intake:
         self._feeder, self._budget, self._needs_template = feeder, budget, needs_template
         self._rows, self._noted = 0, Counter[str]()
         self._warned: set[str] = set()
+        self._cut_off: set[str] = set()
 
     def account(self) -> dict[str, Any]:
         return Ledger("prompts", read=self._rows).as_dict() | {"noted": dict(self._noted)}
@@ -50,6 +51,9 @@ class Intake:
         return [
             self._prompt(place, prompt, set()) for place, prompt in enumerate(as_list("prompts", prompts))
         ]
+
+    def handed_out(self, samples: list[Sample]) -> None:
+        self._cut_off = {sample.reply.strip() for sample in samples if not sample.reply.finished}
 
     def samples(self, prompts: Any, replies: Any) -> list[Sample]:
         """With one reply to each prompt, equal prompts are one row, and so one group."""
@@ -87,9 +91,15 @@ class Intake:
     def _sample(self, prompt: Item, reply: Any, notes: set[str]) -> Sample:
         if isinstance(reply, Reply):
             sample = Sample.of(prompt, self._feeder, reply.ids) if self._known(reply.ids) else None
+            if reply.prompt != prompt.example.prompt:
+                self._warn("a reply is passed with another prompt than it was written for")
             if sample and sample.reply == reply:  # else another tokenizer's
                 return self._fitting(sample)
         if isinstance(reply, str):
+            if reply.strip() in self._cut_off:
+                self._warn(
+                    "a reply that was cut off is passed as plain text, so it is trained on as finished"
+                )
             asked = prompt.example
             answer = read_text("the reply", as_answer(asked.prompt, reply))
             example = Demonstration(row=asked.row, prompt=asked.prompt, completion=answer)
@@ -107,6 +117,8 @@ class Intake:
         end = next((place + 1 for place, token in enumerate(ids) if token in vocabulary.end_ids), len(ids))
         if any(map(vocabulary.is_content, ids[end:])):
             raise BadRow("there are tokens after the end token.", "Pass the reply alone, without its prompt")
+        while end > 1 and not vocabulary.is_content(ids[end - 1]) and ids[end - 1] not in vocabulary.end_ids:
+            end -= 1
         return ids[:end]
 
     def _known(self, ids: Iterable[Any]) -> bool:
@@ -128,12 +140,13 @@ class Intake:
             made_elsewhere = not isinstance(reply, Reply) and isinstance(prompt, str)
             return made_elsewhere and bool(prompt) and sample.plain.lstrip().startswith(str(prompt).strip())
 
-        if all(map(echoes, samples, replies)) and "echo" not in self._warned:
-            self._warned.add("echo")
-            say(
-                "warning",
-                "every reply begins with its prompt, which is then trained on; pass the reply alone",
-            )
+        if all(map(echoes, samples, replies)):
+            self._warn("every reply begins with its prompt, which is then trained on; pass the reply alone")
+
+    def _warn(self, text: str) -> None:
+        if text not in self._warned:
+            self._warned.add(text)
+            say("warning", text)
 
     @contextmanager
     def _reading(self, where: str, notes: set[str]) -> Iterator[None]:

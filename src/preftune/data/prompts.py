@@ -45,6 +45,7 @@ def reply_budgets(options: PromptOptions, feeder: Feeder) -> range:
     feeding = feeder.feeding
     most = (
         options.max_new_tokens
+        or options.max_completion_length
         or feeding.max_completion_length
         or min(_DEFAULT_BUDGET, feeding.max_length // 2)
     )

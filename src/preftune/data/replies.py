@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from os.path import commonprefix
 from typing import Any, Self
 
-from preftune.data.examples import Example
+from preftune.data.examples import Example, Text
 from preftune.data.feeders.base import Feeder
 from preftune.data.trees import Item, Tokens, Tree
 
@@ -17,6 +17,7 @@ _CONTEXT = 8
 class Reply(str):
     """The text, with any tags but without the end and pad tokens. It remembers the tokens that made it."""
 
+    prompt: Text
     ids: list[int]
     """All of them, the end token too."""
     finished: bool
@@ -53,7 +54,7 @@ class Sample:
             return whole[len(commonprefix([before, whole])) :]
 
         reply = Reply(text(tags=True))
-        reply.ids, reply.finished = ids, ids[-1] in vocabulary.end_ids
+        reply.prompt, reply.ids, reply.finished = item.example.prompt, ids, ids[-1] in vocabulary.end_ids
         return cls(item, reply, content, text(tags=False), continues, log_prob)
 
     @property

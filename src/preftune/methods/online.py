@@ -11,7 +11,7 @@ from preftune.errors import PreftuneError
 from preftune.kinds import Ranking
 from preftune.lazy import torch
 from preftune.methods.base import Losses, Method
-from preftune.options.sampling import PromptOptions, RewardOptions
+from preftune.options.sampling import RewardOptions
 from preftune.options.schema import About
 from preftune.options.training import PER_DEVICE, ReferenceOptions, Schedule
 
@@ -64,7 +64,7 @@ def clipped_policy_loss(log_probs: torch.Tensor, old: Rollout, low: float, high:
 
 
 @dataclass(frozen=True, kw_only=True)
-class OnlineMethod(RewardOptions, PromptOptions, ReferenceOptions, Method):
+class OnlineMethod(RewardOptions, ReferenceOptions, Method):
     """Steps (each samples replies, rewards them and updates; options that count updates count these)"""
 
     role = "policy"
@@ -98,6 +98,8 @@ class OnlineMethod(RewardOptions, PromptOptions, ReferenceOptions, Method):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.judge is self.model and not isinstance(self.model, str):
+            raise PreftuneError("the judge is the very model that is trained.", "Pass a copy, or its name.")
         if self.ref_model == "none" and self.kl_weight:
             raise PreftuneError(
                 "the KL penalty needs a reference.", f"Remove --ref_model, or set {self.kl_flag} to 0."

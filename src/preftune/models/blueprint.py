@@ -125,6 +125,8 @@ def _feeding(origin: Origin, role: Role, options: CommonOptions) -> Feeding:
         isinstance(options, PromptOptions) and options.prompt_tokens
     ):  # an opening is continued, not answered
         asked["strings_as_turns"] = False
+    if isinstance(options, PromptOptions):  # there it is a budget, and no limit on later data
+        asked.pop("max_completion_length", None)
     feeding = replace(saved, **asked)
 
     if role == "judge":

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from inspect import signature
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -12,6 +12,9 @@ from transformers.modeling_outputs import BaseModelOutput
 
 from preftune.data.trees import Ids, Tree
 from preftune.models.devices import Compute
+
+Caching = Literal["in pieces", "whole", "none"]
+"""How the prompts are read into the cache. Without one, every token is read anew for the next."""
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")  # it differs between releases and models
 
@@ -34,11 +37,12 @@ def prompt_inputs(model: Any, prompts: Sequence[Tree], device: torch.device) -> 
 
 
 class Decoding:
-    """Rows that are being written. `logits` is for the next token of each. Uncached, all is read anew."""
+    """Rows that are being written. `logits` is for the next token of each."""
 
     logits: Tensor
 
-    def __init__(self, model: Any, prompts: Sequence[Tree], compute: Compute, *, cached: bool) -> None:
+    def __init__(self, model: Any, prompts: Sequence[Tree], compute: Compute, caching: Caching) -> None:
+        cached = caching != "none"
         self._model, self._compute = model, compute
         self._accepted = signature(model.forward).parameters
         self._cache_name = next((name for name in _CACHE_NAMES if cached and name in self._accepted), "")
@@ -52,7 +56,7 @@ class Decoding:
             # The cache that T5 makes for itself has as many layers as its encoder.
             self._cache = EncoderDecoderCache(DynamicCache(), DynamicCache()) if cached else None
         columns = self._ids.shape[1]
-        width = max(1, compute.max_batch_tokens // len(prompts)) if cached else columns
+        width = max(1, compute.max_batch_tokens // len(prompts)) if caching == "in pieces" else columns
         for stop in range(width, columns + width, width):
             self._read_up_to(min(stop, columns))
 

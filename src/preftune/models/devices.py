@@ -25,7 +25,8 @@ class Compute:
 
     def autocast(self) -> AbstractContextManager[object]:
         half = self.dtype != torch.float32
-        return torch.autocast(self.device.type, self.dtype if half else None, enabled=half)
+        # Within a caller's own autocast, cached copies of the weights would outlive an update.
+        return torch.autocast(self.device.type, self.dtype if half else None, half, cache_enabled=False)
 
 
 def choose_compute(options: ModelOptions) -> Compute:

@@ -124,6 +124,8 @@ def _load(
             raise PreftuneError(
                 f"the model has {origin.config.num_labels} outputs.", "Load it with num_labels=1."
             )
+        if getattr(unwrap(origin.live), "use_kernels", False):
+            unwrap(origin.live).use_kernels = False
         return origin.live, [], grow_vocabulary(unwrap(origin.live), blueprint.vocabulary_size)
 
     size = blueprint.vocabulary_size
@@ -162,6 +164,7 @@ def _from_pretrained(
         dtype=dtype,
         attn_implementation=attention,
         output_loading_info=True,
+        use_kernels=False,  # they are chosen by training mode, which we stay out of, and may have no gradient
         **(one_output if role == "reward" and blueprint.label is None else {}),
     )
     replaced = [key for key, *_ in report["mismatched_keys"]]

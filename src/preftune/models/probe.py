@@ -1,6 +1,8 @@
 """Choose the path: the fast one where it is known to work and proves it on this model, else the plain."""
 
 from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,7 +13,7 @@ from preftune.console import say
 from preftune.data.trees import Tokens, Tree
 from preftune.errors import first_line
 from preftune.models.blueprint import Blueprint
-from preftune.models.decoding import Decoding
+from preftune.models.decoding import Caching, Decoding
 from preftune.models.devices import Compute
 from preftune.models.families import why_not_fast
 from preftune.models.fast import FastScorer
@@ -25,6 +27,7 @@ from preftune.options.common import ModelOptions
 
 # Relative to the largest score. Half precision differs that much between any two kernels.
 _TOLERANCE = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
+_PROBE_PASS = 6
 _PROBE_TEXT = "Water boils sooner in a covered pot, and the tea is ready before the toast has browned."
 
 
@@ -58,16 +61,19 @@ def choose_sampler(model: Any, blueprint: Blueprint, compute: Compute, distribut
     trees = _probe_trees(blueprint)
     lead = trees[0].branches[0][: trees[0].branches[0].answer_start]
     prompts = [Tree(tree.prefix, (lead,)) for tree in trees]
-    expected = torch.cat([_two_tokens_on(body, [prompt], compute, cached=False) for prompt in prompts])
-    obstacle = _disagreement(lambda: _two_tokens_on(body, prompts, compute, cached=True), expected, compute)
-    if obstacle is not None:
-        say("note", f"writing slowly, a prompt at a time and without a key-value cache: {obstacle}")
-    return LocalSampler(body, compute, blueprint.end_ids, distribution, cached=obstacle is None)
+    expected = torch.cat([_two_tokens_on(body, [prompt], compute, "none") for prompt in prompts])
+    narrow = replace(compute, max_batch_tokens=_PROBE_PASS)
+    for caching in ("in pieces", "whole"):
+        obstacle = _disagreement(partial(_two_tokens_on, body, prompts, narrow, caching), expected, compute)
+        if obstacle is None:
+            return LocalSampler(body, compute, blueprint.end_ids, distribution, caching)
+    say("note", f"writing slowly, a prompt at a time and without a key-value cache: {obstacle}")
+    return LocalSampler(body, compute, blueprint.end_ids, distribution, "none")
 
 
-def _two_tokens_on(model: Any, prompts: list[Tree], compute: Compute, *, cached: bool) -> Tensor:
+def _two_tokens_on(model: Any, prompts: list[Tree], compute: Compute, caching: Caching) -> Tensor:
     """The next token's log-probabilities, once each prompt has been given its last token twice more."""
-    decoding = Decoding(model, prompts, compute, cached=cached)
+    decoding = Decoding(model, prompts, compute, caching)
     tokens = torch.tensor([int(prompt.prefix[-1]) for prompt in prompts], device=compute.device)
     for _ in range(2):
         decoding.select(torch.arange(len(prompts), device=compute.device))

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from preftune.data.trees import Tree
-from preftune.models.decoding import Decoding
+from preftune.models.decoding import Caching, Decoding
 from preftune.models.devices import Compute
 
 _PASSES_IN_THE_CACHE = 16
@@ -79,8 +79,8 @@ class LocalSampler:
     compute: Compute
     end_ids: list[int]
     distribution: Distribution
-    cached: bool = True
-    """If not, a batch has one prompt, so that there is neither a cache nor padding."""
+    caching: Caching = "in pieces"
+    """Without a cache a batch has one prompt, so that there is no padding either."""
 
     @torch.no_grad()
     def write(self, requests: Sequence[Request]) -> list[list[Written]]:
@@ -88,7 +88,7 @@ class LocalSampler:
         replies: list[list[Written]] = [[] for _ in requests]
         for batch in batches([requests[slot.request] for slot in slots], self.compute):
             together = groupby(
-                (slots[index] for index in batch), key=lambda slot: self.cached or slot.request
+                (slots[index] for index in batch), key=lambda slot: self.caching != "none" or slot.request
             )
             for chosen in (list(group) for _, group in together):
                 written = self._batch(
@@ -109,7 +109,7 @@ class LocalSampler:
 
         distinct = {_identity(request.prompt): request.prompt for request in requests}
         places = {identity: place for place, identity in enumerate(distinct)}
-        decoding = Decoding(self.model, list(distinct.values()), self.compute, cached=self.cached)
+        decoding = Decoding(self.model, list(distinct.values()), self.compute, self.caching)
         decoding.select(budgets.new_tensor([places[_identity(request.prompt)] for request in requests]))
         live = torch.arange(len(requests), device=device)
         for step in range(longest):

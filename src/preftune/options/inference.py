@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from preftune.errors import PreftuneError
 from preftune.options.common import CommonOptions, Location, ModelSource, RecipeOptions
 from preftune.options.judging import JudgeOptions
-from preftune.options.sampling import PromptOptions, RewardOptions
+from preftune.options.sampling import RewardOptions
 from preftune.options.schema import About
 
 
@@ -52,7 +52,7 @@ class ScoreOptions(RowOutputOptions, InferenceOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class GenerateOptions(RowOutputOptions, RewardOptions, PromptOptions, SplitChoice):
+class GenerateOptions(RowOutputOptions, RewardOptions, SplitChoice):
     """Decoding"""
 
     num_samples: Annotated[

@@ -61,7 +61,7 @@ class PromptOptions(CommonOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class RewardOptions(JudgeOptions):
+class RewardOptions(JudgeOptions, PromptOptions):
     """Rewards"""
 
     reward_model: Annotated[

@@ -11,7 +11,7 @@ from functools import cache, partial
 from types import SimpleNamespace
 from typing import Any
 
-from preftune.console import count, quote
+from preftune.console import count, quote, say
 from preftune.data.examples import Example, as_answer
 from preftune.data.fields import finite_number
 from preftune.data.replies import Sample
@@ -35,10 +35,7 @@ class FunctionReward(Source):
         self._columns |= {str(name): None for e in examples for name in e.row.values if name != "prompt"}
         offered = [*_ALWAYS, *self._columns]
         if clashes := [name for name in self._columns if name in _ALWAYS]:
-            raise PreftuneError(
-                f"the data has a column {clashes[0]}, which is also an argument of reward functions.",
-                "Rename the column.",
-            )
+            say("note", f"{self.name} gets the argument {clashes[0]}, and not the column of that name")
         for parameter in self._parameters:
             if (
                 parameter.kind in _NAMED

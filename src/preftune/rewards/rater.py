@@ -9,8 +9,8 @@ from typing import Any
 from torch import Tensor
 
 from preftune.console import say
-from preftune.data.columns import Columns, column_value
-from preftune.data.examples import Example
+from preftune.data.columns import Columns, plain
+from preftune.data.examples import Example, Row
 from preftune.data.fields import read_text
 from preftune.data.ledger import NOTES, Ledger
 from preftune.data.replies import Sample
@@ -46,8 +46,8 @@ class Rater(Source):
         self.name = short_name(origin.name, role)
         self.feeder = blueprint.feeder
         self._scorer = choose_scorer(load_trained(origin, blueprint, own, compute), blueprint, own, compute)
-        trained = origin.record.columns if origin.record else Columns()
-        self._columns = trained if trained.makes_prompt and trained != columns else None
+        self._own = origin.record.columns if origin.record and origin.record.columns != columns else None
+        self._opened = [columns.column_of(name) for name in ("prompt", "text") if options.prompt_tokens]
         self._noted: Counter[str] = Counter()
 
     @property
@@ -79,16 +79,21 @@ class Rater(Source):
         return scores
 
     def _as_trained(self, example: Example) -> Example:
-        """With the prompt that its own template and prefixes make of the row."""
-        if self._columns is None:
+        """With the prompt that its own columns, template and prefixes make of the row."""
+        own = self._own
+        if own is None:
             return example
+        opening = dict.fromkeys(
+            [*self._opened, own.column_of("prompt")] if self._opened else [], example.prompt
+        )
+        values = {plain(name): value for name, value in example.row.values.items()} | opening
         try:
-            prompt = self._columns.value(example.row, "prompt") or column_value(example.row, "prompt")
-            example = replace(example, prompt=read_text("prompt", prompt or example.prompt))
-            return self._columns.prefixed(example) if self._columns.prefixes else example
+            made = own.value(Row(values, example.row.where), "prompt") or values.get("prompt")
+            example = replace(example, prompt=read_text("prompt", made)) if made else example
+            return own.prefixed(example) if own.prefixes else example
         except BadRow as error:
             raise RewardFailed(
-                f"{example.row.where}: {error.problem} {self.name} was trained so: {self._columns}.",
+                f"{example.row.where}: {error.problem} {self.name} was trained so: {own}.",
                 "Give the data the columns that it was trained on.",
             ) from None
 

@@ -1,8 +1,11 @@
 """An online run whose loop is the caller's."""
 
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from operator import index
 from typing import Any
+
+import torch
 
 from preftune.console import quote, say
 from preftune.data.columns import Columns
@@ -44,8 +47,9 @@ class Stepwise:
         )
         rows = range(self._asked, self._asked + len(items))
         self._asked = rows.stop
-        with self._outcome.timed():
+        with self._working():
             samples = self._reinforcer.writer.write(items, rows, self._outcome.steps + 1, each, budgets)
+        self._intake.handed_out(samples)
         return [sample.reply for sample in samples]
 
     def step(self, prompts: Any, replies: Any, rewards: Any) -> Figures:
@@ -61,7 +65,7 @@ class Stepwise:
                 "Pass at least two replies to each prompt.",
             )
         number = outcome.steps + 1
-        with outcome.timed():
+        with self._working():
             step = self._reinforcer.step(number, samples, given)
             optimizer = {"grad_norm": step.grad_norm, "learning_rate": self.rig.learner.end_step()}
         outcome.steps, outcome.tokens = number, outcome.tokens + step.tokens
@@ -74,6 +78,14 @@ class Stepwise:
     def save(self) -> Run:
         rows = {"rows": self._intake.account(), "eval_rows": None}
         return self.rig.save(rows | self._outcome.as_dict() | self._reinforcer.account())
+
+    @contextmanager
+    def _working(self) -> Iterator[None]:
+        """Whatever modes the caller is in, or has left the model in."""
+        self.rig.model.eval()
+        no_autocast = torch.autocast(self.rig.scorer.compute.device.type, enabled=False)
+        with self._outcome.timed(), no_autocast, torch.inference_mode(False), torch.enable_grad():
+            yield
 
     def _budgets(self, asked: Any, prompts: int) -> list[int]:
         several = hasattr(asked, "__iter__") and getattr(asked, "ndim", 1) > 0

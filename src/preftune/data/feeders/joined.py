@@ -4,7 +4,7 @@ from bisect import bisect_left
 from functools import cache
 
 from preftune.data import transcripts
-from preftune.data.examples import Demonstration, Example, Text, as_answer
+from preftune.data.examples import Demonstration, Example, Text, as_answer, content_of
 from preftune.data.feeders.base import Drop, Feeder, calls_tools
 from preftune.data.feeders.marking import Path, mark, mark_prompt
 from preftune.data.feeding import Feeding
@@ -13,6 +13,7 @@ from preftune.data.templates import Chat, ChatTemplate, Dialogue, Plain, lost_to
 from preftune.data.trees import Item, Tree, shared_length
 from preftune.data.truncation import truncate
 from preftune.data.vocabulary import Vocabulary
+from preftune.errors import BadRow
 from preftune.kinds import Family, Role
 
 
@@ -70,6 +71,11 @@ class JoinedFeeder(Feeder):
         limit = self.feeding.max_length
         room = min(limit - budget, self.feeding.max_prompt_length or limit)
         dialogue = self._dialogue(example, as_answer(example.prompt, ""), notes)
+        if isinstance(dialogue, Chat) and any(map(content_of, dialogue.answer)):
+            raise BadRow(
+                "the prompt ends within an assistant turn, which a chat template cannot continue.",
+                "End it at Assistant:, pass --chat_template none",
+            )
 
         @cache
         def without(turns: int) -> Path:
