@@ -3,7 +3,22 @@
 Each command is a function here, with the command's options as keyword arguments.
 """
 
-from preftune.commands import demo, dpo, eval, generate, grpo, judge, kto, orpo, ppo, reward, score, sft
+from preftune.commands import (
+    check,
+    convert,
+    demo,
+    dpo,
+    eval,
+    generate,
+    grpo,
+    judge,
+    kto,
+    orpo,
+    ppo,
+    reward,
+    score,
+    sft,
+)
 from preftune.commands.stepping import GRPOTrainer, PPOTrainer
 from preftune.errors import PreftuneError
 from preftune.training.folder import Run
@@ -15,6 +30,8 @@ __all__ = [
     "PreftuneError",
     "Run",
     "__version__",
+    "check",
+    "convert",
     "demo",
     "dpo",
     "eval",

@@ -22,7 +22,7 @@ class _Meter:
 
     def advance(self, amount: int, detail: str) -> str:
         self.done += amount
-        left = (time.monotonic() - self.started) / self.done * (self.total - self.done)
+        left = (time.monotonic() - self.started) / self.done * max(0, self.total - self.done)
         parts = [f"{self.done:,}/{self.total:,}", detail, f"{timedelta(seconds=round(left))} left"]
         return "  ".join(filter(None, parts))
 

@@ -92,3 +92,14 @@ def test_an_opening_is_written_beside_its_text(model_of):
 def test_options_that_cannot_both_hold_are_refused(model_of, options, message):
     with pytest.raises(PreftuneError, match=message):
         preftune.generate(model=model_of("gpt2"), data=ROWS, **options)
+
+
+def test_a_run_on_pairs_in_named_columns_is_asked_its_prompts(train, model_of):
+    rows = [{"ask": "Hi", "yes": " a", "no": " b"}]
+    columns = {"prompt": "ask", "chosen": "yes", "rejected": "no"}
+    run = train("dpo", model_of("gpt2"), rows, columns=columns)
+    asked = []
+    preftune.generate(
+        model=run.output_dir, data=rows, reward_function=lambda prompts: asked.extend(prompts) or [0]
+    )
+    assert asked == ["Hi"]

@@ -2,12 +2,9 @@
 
 from itertools import pairwise
 
-from preftune.data.columns import Columns
 from preftune.data.examples import Demonstration, Labelled, Pair
 from preftune.data.feeders.joined import JoinedFeeder
 from preftune.data.feeding import Feeding
-from preftune.data.formats import number_rows
-from preftune.data.layouts import read_examples
 from preftune.data.ledger import Ledger
 from preftune.data.splits import inference_split
 from preftune.data.vocabulary import Vocabulary
@@ -17,9 +14,10 @@ from preftune.options.inference import ScoreOptions
 
 
 def examples_of(rows, ledger=None):
-    return read_examples(
-        list(number_rows(rows, "data")), ledger or Ledger("data"), (Pair, Labelled, Demonstration), Columns()
-    )
+    split = inference_split(ScoreOptions(model="", data=rows), (Pair, Labelled, Demonstration))
+    if ledger:
+        ledger.read = split.ledger.read
+    return split.examples
 
 
 def feed(

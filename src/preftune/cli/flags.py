@@ -30,12 +30,13 @@ def read_flags(command: Command, arguments: list[str]) -> Iterator[Setting]:
         option = find_option(command.options, name)
         if not values and option.kinds[0] is not bool:
             raise PreftuneError(f"--{name} has no value.", f"Write it as --{name} VALUE.")
-        if len(values) > 1 and not option.takes_many:
+        listed = option.takes_many or (option.about.several and len(values) > 1)
+        if len(values) > 1 and not listed:
             raise PreftuneError(
                 f"--{name} takes one value, but got {len(values)}: {' '.join(values)}.",
                 "Put quotes around a value that has spaces, and around a glob.",
             )
-        yield Setting(name, values if option.takes_many else values[0] if values else True)
+        yield Setting(name, values if listed else values[0] if values else True)
 
 
 def overview() -> str:

@@ -11,7 +11,7 @@ from preftune.commands import COMMANDS
 from preftune.console import count, printable, say
 from preftune.errors import PreftuneError, nearest
 from preftune.evaluation.text import plain_table
-from preftune.options.resolve import resolve
+from preftune.options.checking import CheckOptions
 from preftune.training.folder import Run
 from preftune.version import __version__
 
@@ -53,7 +53,7 @@ def _dispatch(arguments: list[str]) -> None:
         print(command_help(COMMANDS[name]))
     else:
         command = COMMANDS[name]
-        options: Any = resolve(command.options, read_flags(command, flags))
+        options: Any = command.resolve(read_flags(command, flags))
         _show(command.run(options), options)
 
 
@@ -62,6 +62,14 @@ def _show(result: Any, options: Any) -> None:
         if result.summary["eval"]:
             print(plain_table(result.summary["eval"]), end="\n\n")
         print(printable(f"Trained in {result.summary['train_seconds']:.0f} s. Saved to {result.output_dir}"))
+    elif isinstance(options, CheckOptions):
+        from preftune.cli.check_report import check_report
+
+        print(json.dumps(result) if options.json else check_report(result), flush=True)
+        if "stops_at" in result:
+            raise PreftuneError(
+                f"{result['stops_at']}.", "Correct it, or pass --skip_bad_rows to go on without it."
+            )
     elif isinstance(result, dict):
         print(json.dumps(result) if options.json else plain_table({"": result}))
     elif options.output is None:

@@ -3,7 +3,7 @@
 Heavy libraries are imported only when one runs, and only after its options and data have been checked.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from importlib import import_module
 from inspect import signature
@@ -17,6 +17,7 @@ from preftune.methods.orpo import ORPO
 from preftune.methods.ppo import PPO
 from preftune.methods.reward import Reward
 from preftune.methods.sft import SFT
+from preftune.options.checking import CheckOptions, ConvertOptions, KindOptions
 from preftune.options.inference import DemoOptions, EvalOptions, GenerateOptions, ScoreOptions
 from preftune.options.resolve import Setting, resolve
 from preftune.training.folder import Run
@@ -31,6 +32,11 @@ class Command:
     summary: str
     options: type
     module: str
+
+    def resolve(self, settings: Iterable[Setting]) -> Any:
+        """What only looks at data takes any recipe for training."""
+        trainers = [other.options for other in COMMANDS.values() if other.module == "training"]
+        return resolve(self.options, settings, trainers if issubclass(self.options, KindOptions) else ())
 
     def run(self, options: Any) -> Any:
         return import_module(f"{__name__}.{self.module}").main(options)
@@ -47,7 +53,7 @@ def _command(
     command = COMMANDS[name] = Command(name, summary, options, module)
 
     def call(**values: Any) -> Any:
-        result = command.run(resolve(command.options, [Setting(*item) for item in values.items()]))
+        result = command.run(command.resolve(Setting(*item) for item in values.items()))
         return list(result) if isinstance(result, Iterator) else result
 
     call.__name__ = call.__qualname__ = name
@@ -56,6 +62,12 @@ def _command(
     return call  # type: ignore[return-value]
 
 
+check = _command(
+    "check", CheckOptions, "checking", dict[str, Any], "Say what some data holds, and what looks wrong."
+)
+convert = _command(
+    "convert", ConvertOptions, "converting", list[dict[str, Any]], "Write data in a plain layout."
+)
 sft = _command("sft", SFT, "training", Run, "Train a policy on text or on good answers.")
 reward = _command("reward", Reward, "training", Run, "Train a reward model on pairs.")
 judge = _command("judge", Judge, "training", Run, "Train a model to say which of two answers is better.")

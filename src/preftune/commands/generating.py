@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from preftune.commands.rows import RowOutput
 from preftune.console import count, say
-from preftune.data.columns import column_value
+from preftune.data.cells import column_value
 from preftune.data.examples import Example, Opening, Row
 from preftune.data.splits import Split, inference_split
 from preftune.models.record import saved_columns

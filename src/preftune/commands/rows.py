@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from preftune.data.examples import Row
@@ -44,6 +45,21 @@ class RowOutput:
                 if file:
                     file.write(json.dumps(values, ensure_ascii=False, default=str) + "\n")
                 yield values
+
+    def write_whole(self, rows: Iterable[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+        """The file appears whole or not at all."""
+        if not self._path:
+            yield from rows
+            return
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        with TemporaryDirectory(dir=self._path.parent) as scratch:
+            draft = Path(scratch, self._path.name)
+            with draft.open("w", encoding="utf-8", errors="backslashreplace") as file:
+                for row in rows:
+                    file.write(json.dumps(row, ensure_ascii=False, default=str) + "\n")
+                    yield row
+            _require_new(self._path)
+            draft.rename(self._path)
 
 
 def _require_new(output: Path) -> None:

@@ -17,7 +17,7 @@ def main(options: ScoreOptions) -> Iterator[dict[str, Any]]:
     """Every row comes back, in order. One that was left out has null scores."""
     output = RowOutput(options)
     saved = saved_columns(options.model, options.model_revision)
-    split = inference_split(options, (Pair, Labelled, Demonstration), saved)
+    split = inference_split(options, (Pair, Labelled, Demonstration), saved, row_by_row=True)
 
     from preftune.evaluation.subject import Subject
 

@@ -12,10 +12,10 @@ from preftune.errors import PreftuneError
 from preftune.methods.grpo import GRPO
 from preftune.methods.online import OnlineMethod
 from preftune.methods.ppo import PPO
-from preftune.options.common import ColumnOptions
+from preftune.options.reading import ColumnOptions, SourceOptions, VerdictOptions
 from preftune.options.resolve import Setting, resolve
 from preftune.options.sampling import RewardOptions
-from preftune.options.training import PER_DEVICE, SplitOptions
+from preftune.options.training import PER_DEVICE, MixOptions, SplitOptions
 from preftune.training.folder import Run, RunFolder
 
 if TYPE_CHECKING:
@@ -24,10 +24,11 @@ if TYPE_CHECKING:
 _LEFT_TO_THE_CALLER = {
     *SplitOptions.__annotations__,
     *RewardOptions.__annotations__.keys() - {"missing_eos_penalty"},
-    *ColumnOptions.__annotations__.keys() - {"src_lang", "tgt_lang", "language_codes"},
+    *(name for part in (ColumnOptions, MixOptions, VerdictOptions) for name in part.__annotations__),
+    *SourceOptions.__annotations__.keys() - {"data"},
     *PER_DEVICE,
     *("batch_size", "num_train_epochs", "logging_steps", "eval_strategy", "eval_steps"),
-    *("dataset_config", "skip_bad_rows", "overlong", "prompt_tokens", "min_text_length"),
+    *("overlong", "prompt_tokens", "min_text_length"),
 }
 
 

@@ -5,21 +5,13 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from preftune.console import quote, say
+from preftune.data.cells import column_value, plain
 from preftune.data.examples import Example, Row
 from preftune.data.fields import read_text
 from preftune.data.placeholders import Form
 from preftune.data.transcripts import prompt_turns
 from preftune.errors import BadRow, PreftuneError, nearest
-from preftune.options.common import ColumnOptions
-
-
-def plain(column: object) -> str:
-    """Letter case and stray spaces in a header mean nothing."""
-    return str(column).strip().lower()
-
-
-def column_value(row: Row, name: str) -> Any:
-    return next((value for column, value in row.values.items() if plain(column) == plain(name)), None)
+from preftune.options.reading import ColumnOptions
 
 
 def cell_text(row: Row, name: str) -> str:
@@ -54,7 +46,7 @@ class Columns:
         kept = {
             name: column
             for name, column in saved.names.items()
-            if plain(column) in present
+            if root_of(plain(column), present)
             if (not template if name == "prompt" else not given.keys() - {"prompt"})
         }
         names = given if options.columns == {} else kept | given
@@ -81,8 +73,7 @@ class Columns:
     def column_of(self, name: str) -> str:
         return plain(self.names.get(name, name))
 
-    def fields(self, present: list[str], where: str) -> list[str]:
-        """The fields that rows with these columns give."""
+    def require_in(self, present: list[str], where: str) -> None:
         for column in map(plain, self.names.values()):
             _require(column, present, where, "--columns names", "Correct --columns.")
         for column in self.prompt_columns:
@@ -90,21 +81,11 @@ class Columns:
             _require(column, present, where, "the prompt is made from", f"Add the column, or pass {off}.")
         if self.prompt_template and not Form.of(self.prompt_template).names:
             say("warning", "--prompt_template names no {column}, so every row gets the same prompt")
-        fields = [*self.names, *(["prompt"] if self.prompt_template else []), *present]
-        if self.prefixes and "prompt" not in fields:
-            raise PreftuneError(
-                f"{where}: there is no prompt to put a prefix before.",
-                """Name its column, as in --columns '{"prompt": "source"}'.""",
-            )
-        return list(dict.fromkeys(fields))
 
-    def value(self, row: Row, name: str) -> Any:
-        if name == "prompt" and self.prompt_template:
+    def prompt(self, row: Row) -> Any:
+        if self.prompt_template:
             return Form.of(self.prompt_template).fill(lambda column: cell_text(row, column))
-        column = self.column_of(name)
-        if sum(plain(header) == column for header in row.values) > 1:
-            raise BadRow(f"two columns are named {column}.", "Rename one of them")
-        return column_value(row, column)
+        return column_value(row, self.column_of("prompt"))
 
     def prefixed(self, example: Example) -> Example:
         """Of a dialogue, the last user turn takes the prefix."""
@@ -134,8 +115,13 @@ class Columns:
         return "; ".join(parts)
 
 
+def root_of(path: str, present: Collection[str]) -> str | None:
+    """The column that is the path, or that it leads into."""
+    return path if path in present else next((name for name in present if path.startswith(f"{name}.")), None)
+
+
 def _require(column: str, present: list[str], where: str, user: str, remedy: str) -> None:
-    if column not in present:
+    if not root_of(column, present):
         guess = nearest(column, present)
         raise PreftuneError(
             f"{where}: {user} {quote(column)}, but the columns are {quote(present, 200)}.",

@@ -1,12 +1,13 @@
 """Rows as they were read, and the typed examples that they stand for."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from preftune.errors import BadRow
 
 Message = dict[str, Any]
 Text = str | list[Message]
+E = TypeVar("E", bound="Example")
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -16,6 +17,8 @@ class Row:
     """For messages: `feedback.csv, line 214`."""
     damage: BadRow | None = None
     """Set if the row could not be parsed. Whether that stops the run is decided later."""
+    tabular: bool = False
+    """From a table, where a list can only be written as text."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,6 +28,8 @@ class Example:
     row: Row
     prompt: Text
     tools: list[dict[str, Any]] | None = None
+    stratum: str = ""
+    """The source, or the value of a column, by which it is weighted."""
 
     @property
     def answers(self) -> tuple[Text, ...]:
@@ -61,6 +66,39 @@ class Demonstration(Example):
 @dataclass(frozen=True, kw_only=True)
 class Labelled(Demonstration):
     good: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rated(Example):
+    """Any number of answers, on their way to being pairs or labelled. A higher score is better."""
+
+    candidates: tuple[Text, ...]
+    scores: tuple[float, ...]
+
+    @property
+    def answers(self) -> tuple[Text, ...]:
+        return self.candidates
+
+
+Kinds = tuple[type[Example], ...]
+KIND_NAMES: dict[type[Example], str] = {
+    Pair: "pairs",
+    Labelled: "unpaired",
+    Demonstration: "demonstrations",
+    Example: "prompts",
+    Opening: "prompts",
+}
+
+
+def recast(kind: type[E], example: Example, **answers: Any) -> E:
+    """The same prompt with other answers."""
+    shared: dict[str, Any] = {
+        "row": example.row,
+        "prompt": example.prompt,
+        "tools": example.tools,
+        "stratum": example.stratum,
+    }
+    return kind(**shared | answers)
 
 
 def content_of(message: Message) -> str:

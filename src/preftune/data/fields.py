@@ -1,54 +1,70 @@
 """Strict readers for the values in a row."""
 
-import ast
-import json
 import math
 import re
-from collections.abc import Iterable
 from typing import Any
 
 from preftune.console import quote
+from preftune.data.cells import native, unpacked
 from preftune.data.examples import Message, Text
+from preftune.data.tools import in_one_form, read_tool_calls
 from preftune.errors import BadRow
 
-_LABELS = {
-    **dict.fromkeys(("true", "1", "1.0", "yes", "good"), True),
-    **dict.fromkeys(("false", "0", "0.0", "no", "bad"), False),
+_GOOD = "true 1 yes y good up thumbs_up thumbsup thumb_up upvote like liked positive helpful desirable 👍"
+_BAD = (
+    "false 0 -1 no n bad down thumbs_down thumbsdown thumb_down downvote dislike disliked negative "
+    "unhelpful not_helpful undesirable 👎"
+)
+LABELS = dict.fromkeys(_GOOD.split(), True) | dict.fromkeys(_BAD.split(), False)
+_ROLES = {
+    **{role: role for role in ("system", "developer", "user", "assistant", "tool", "function", "ipython")},
+    **dict.fromkeys(("human", "prompter"), "user"),
+    **dict.fromkeys(("gpt", "chatgpt", "bot", "model", "ai", "bard", "bing"), "assistant"),
+    "observation": "tool",
 }
-_ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
-_MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
 _MESSAGE_FORM = 'Write each message as {"role": "user", "content": "…"}'
+# A comma before three digits may part thousands, so it is no decimal mark.
+_SCORE = re.compile(
+    r"([-+]?[0-9]+(?:\.[0-9]+|,[0-9]{1,2})?) *(?:stars?|★|%|(?:/|out of) *[0-9]+(?: stars)?)?"
+)
 
 
-def holds_messages_as_text(column: Iterable[Any]) -> bool:
-    """As a CSV file must. The majority decides, since a single answer may just quote such a list."""
-    looks = [bool(_MESSAGES_AS_TEXT.match(value)) for value in column if isinstance(value, str) and value]
-    return sum(looks) > len(looks) / 2
-
-
-def unpack_messages(name: str, value: Any) -> Any:
-    return _unpack(name, value) if isinstance(value, str) and _MESSAGES_AS_TEXT.match(value) else value
+def word_of(value: Any) -> str:
+    """A label or a verdict in one spelling: `Thumbs Up` is thumbs_up, and +1.0 is 1."""
+    text = str(value).strip().lower().replace("−", "-")
+    if whole := re.fullmatch(r"\+?(-?[0-9]+)([.,]0{1,2})?", text):
+        return whole[1]
+    return text[:1] if text[:1] in ("👍", "👎") else re.sub(r"[\s_():-]+", "_", text).strip("_")
 
 
 def read_text(name: str, value: Any) -> Text:
     """A string, or a list of messages."""
-    if hasattr(value, "tolist"):
-        value = value.tolist()
-    if isinstance(value, dict) and "role" in value:
-        value = [value]
     if isinstance(value, str):
         return _checked(name, value)
+    value = native(value)
+    if isinstance(value, dict) and value.keys() & {"role", "from"}:
+        value = [value]
     if isinstance(value, list | tuple):
         return [_read_message(name, message) for message in value]
     if value is None:
         raise BadRow(f"{name} is missing.", f"Give the row a {name}")
+    nested = isinstance(value, dict) and value
     raise BadRow(
-        f"{name} is {quote(value)}, which is neither text nor a list of messages.", "Put it in quotes"
+        f"{name} is {quote(value)}, which is neither text nor a list of messages.",
+        f"Name the field in --columns, as in {name}.{next(iter(value))}" if nested else "Put it in quotes",
     )
 
 
+def read_list(name: str, value: Any) -> list[Any]:
+    items = unpacked(name, value)
+    if not isinstance(items, list | tuple):
+        found = "missing" if value in (None, "") else f"{quote(value)}, which is not a list"
+        raise BadRow(f"{name} is {found}.", "Write it as a JSON list")
+    return [native(item) for item in items]
+
+
 def read_label(value: Any) -> bool:
-    label = _LABELS.get(str(value).strip().lower())
+    label = LABELS.get(word_of(value))
     if label is None:
         raise BadRow(
             f"label is {quote(value)}, which is neither good nor bad.",
@@ -57,14 +73,29 @@ def read_label(value: Any) -> bool:
     return label
 
 
+def score_of(value: Any) -> float | None:
+    """A number, perhaps as `4,5`, `4/5`, `4 stars` or `★★★★☆`; or a label, as 1 or 0."""
+    if not isinstance(value, str):
+        return finite_number(value)
+    text = value.strip().lower().replace("−", "-").replace("\ufe0f", "")
+    if re.fullmatch("[★⭐]*☆*", text) and text:
+        return len(text.rstrip("☆"))
+    if number := _SCORE.fullmatch(text):
+        return float(number[1].replace(",", "."))
+    if re.fullmatch(r"[-+]?([0-9]+\.?|[0-9]*\.[0-9]+)(e[-+]?[0-9]+)?", text):
+        return finite_number(float(text))
+    return float(LABELS[word]) if (word := word_of(text)) in LABELS else None
+
+
+def read_score(name: str, value: Any) -> float:
+    score = score_of(value)
+    if score is None:
+        raise BadRow(f"{name} is {quote(value)}, which is not a number.", "Write it like 4 or 0.5")
+    return score
+
+
 def read_margin(value: Any) -> float:
-    try:
-        margin = 0.0 if value in (None, "") else float(str(value))
-    except ValueError:
-        margin = math.nan
-    if not math.isfinite(margin):
-        raise BadRow(f"margin is {quote(value)}, which is not a number.", "Write it like 0.5")
-    return margin
+    return 0.0 if value in (None, "") else read_score("margin", value)
 
 
 def finite_number(value: Any) -> float | None:
@@ -75,29 +106,43 @@ def finite_number(value: Any) -> float | None:
     return number if math.isfinite(number) else None
 
 
-def read_tools(value: Any) -> list[dict[str, Any]] | None:
-    tools = _unpack("tools", value) if isinstance(value, str) and value else value
-    if tools and not (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
-        raise BadRow(f"tools is {quote(value)}.", "Give a list of JSON schemas")
-    return tools or None
-
-
 def _read_message(name: str, message: Any) -> Message:
+    if isinstance(message, dict) and message.get("role") is None and {"from", "value"} <= message.keys():
+        message = _from_sharegpt(message)
     if not isinstance(message, dict) or "role" not in message:
         raise BadRow(f"{name} holds {quote(message)}, which is not a message.", _MESSAGE_FORM)
-    if message["role"] not in _ROLES:
+    role = _ROLES.get(str(message["role"]).lower())
+    if role is None:
         raise BadRow(
             f"{name} has a turn with the role {quote(message['role'])}.",
             "Use system, user, assistant or tool",
         )
-    content = message.get("content")
-    if content is None and message.get("tool_calls"):
+    calls = read_tool_calls(message.get("tool_calls"))
+    content = _joined_parts(native(message.get("content")))
+    if content is None and calls:
         content = ""
     if not isinstance(content, str):
         raise BadRow(f"{name} has a turn whose content is {quote(content)}, not text.", _MESSAGE_FORM)
-    # Arrow fills in the keys that only other messages have, and templates test for keys.
-    present = {key: value for key, value in message.items() if value is not None}
-    return present | {"content": _checked(name, content)}
+    turn: Message = {"role": role, "content": _checked(name, content)}
+    if message.keys() - turn.keys():
+        others = {key: value for key, value in message.items() if key not in (*turn, "tool_calls")}
+        turn |= in_one_form(others) | ({"tool_calls": calls} if calls else {})
+    return turn
+
+
+def _from_sharegpt(message: dict[str, Any]) -> Message:
+    if message["from"] != "function_call":
+        return {"role": message["from"], "content": message["value"]}
+    calls = unpacked("a function call", message["value"])
+    listed = calls if isinstance(calls, list) else [calls]
+    return {"role": "assistant", "tool_calls": [{"type": "function", "function": call} for call in listed]}
+
+
+def _joined_parts(content: Any) -> Any:
+    """OpenAI's list of parts, if all of them are text."""
+    if isinstance(content, list) and all(isinstance(p, dict) and p.get("type") == "text" for p in content):
+        return "".join(str(part.get("text") or "") for part in content)
+    return content
 
 
 def _checked(name: str, text: str) -> str:
@@ -106,12 +151,3 @@ def _checked(name: str, text: str) -> str:
     except UnicodeEncodeError as error:
         raise BadRow(f"{name} holds half a character ({text[error.start]!a}).", "Remove it") from None
     return text
-
-
-def _unpack(name: str, text: str) -> Any:
-    for parse in (json.loads, ast.literal_eval):
-        try:
-            return parse(text.strip())
-        except (ValueError, SyntaxError, RecursionError):
-            continue
-    raise BadRow(f"{name} looks like a list, but is not valid JSON: {quote(text)}.", "Correct it")

@@ -1,198 +1,105 @@
-"""Recognise a layout by its columns, and turn its rows into typed examples."""
+"""The shapes that feedback comes in, and the example that a row of each stands for."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
-from preftune.console import quote, say
-from preftune.data import transcripts
-from preftune.data.columns import Columns, column_value, plain
-from preftune.data.examples import (
-    Demonstration,
-    Example,
-    Labelled,
-    Message,
-    Opening,
-    Pair,
-    Row,
-    Text,
-    content_of,
-)
-from preftune.data.fields import (
-    holds_messages_as_text,
-    read_label,
-    read_margin,
-    read_text,
-    read_tools,
-    unpack_messages,
-)
-from preftune.data.ledger import Ledger
-from preftune.errors import BadRow, PreftuneError, nearest
+from preftune.console import count, quote
+from preftune.data.cells import is_blank
+from preftune.data.examples import Demonstration, Example, Labelled, Opening, Pair, Rated, Row, Text
+from preftune.data.fields import read_label, read_list, read_margin, read_score, read_text, word_of
+from preftune.data.parting import asked, parted
+from preftune.data.published import Fields
+from preftune.errors import BadRow
 
-Fields = dict[str, Any]
-
-_PROMPT_LIKE = ("question", "instruction", "query", "input")
+_CONTEXT = ("prompt", "input", "system", "history", "tools")
 
 
 @dataclass(frozen=True)
 class Layout:
+    name: str
     kind: type[Example]
     required: tuple[str, ...]
     build: Callable[[Row, Fields], Example]
-    optional: tuple[str, ...] = ()
+    optional: tuple[str, ...] = _CONTEXT
 
-
-def columns_in(rows: list[Row]) -> list[str]:
-    return list(dict.fromkeys(plain(column) for row in rows for column in row.values))
-
-
-def read_examples(
-    rows: list[Row], ledger: Ledger, kinds: tuple[type[Example], ...], columns: Columns
-) -> list[Example]:
-    """Read the rows in the first layout that gives one of the `kinds` and whose fields they have."""
-    ledger.read += len(rows)
-    for row in rows:
-        if row.damage:
-            with ledger.reading(row):
-                raise row.damage
-    ledger.require_rows()
-    present = columns_in(rows)
-    offered = columns.fields(present, rows[0].where)
-    layout = _recognise(offered, kinds, rows[0].where, named=set(columns.names))
-    names = [name for name in offered if name in (*layout.required, *layout.optional, "tools")]
-    if columns.makes_prompt and "prompt" not in names:
-        raise PreftuneError(
-            f"{ledger.source} is read as {layout.required[0]}, which has no prompt to make.",
-            "Give it prompt and completion columns, or pass --prefixes '{}'.",
-        )
-    copied = [name for name in names if name != "prompt" or not columns.prompt_template]
-    used = [*map(columns.column_of, copied), *columns.prompt_columns]
-    if unused := [column for column in present if column not in used]:
-        say("note", f"columns of {ledger.source} that the model does not see: {', '.join(unused)}")
-
-    packed = [
-        name
-        for name in names
-        if holds_messages_as_text(column_value(row, columns.column_of(name)) for row in rows)
-    ]
-    examples = []
-    for row in rows:
-        if not row.damage:
-            with ledger.reading(row):
-                fields = {name: columns.value(row, name) for name in names}
-                fields |= {name: unpack_messages(name, fields[name]) for name in packed}
-                example = replace(layout.build(row, fields), tools=read_tools(fields.get("tools")))
-                examples.append(columns.prefixed(example) if columns.prefixes else example)
-    ledger.require_rows()
-    misnamed = [column for column in unused if column in _PROMPT_LIKE or nearest(column, ["prompt"])]
-    if (
-        misnamed
-        and "prompt" not in offered
-        and "chosen" in layout.required
-        and not any(e.prompt for e in examples)
-    ):
-        raise PreftuneError(
-            f"{ledger.source} has no prompt column, but it has {quote(misnamed[0])}.",
-            "Rename that column to prompt or name it in --columns, or remove it if the answers stand alone.",
-        )
-    return examples
-
-
-def _recognise(columns: list[str], kinds: tuple[type[Example], ...], where: str, named: set[str]) -> Layout:
-    """Layouts that use what was `named` in --columns come first."""
-    layouts = [layout for layout in _LAYOUTS if layout.kind in kinds]
-    layouts.sort(key=lambda layout: -len(named & set(layout.required) - {"prompt"}))
-    for layout in layouts:
-        if set(layout.required) <= set(columns):
-            return layout
-    closest = max(layouts, key=lambda layout: len(set(layout.required) & set(columns)))
-    missing = [name for name in closest.required if name not in columns]
-    guess = nearest(missing[0], set(columns) - set(closest.required))
-    raise PreftuneError(
-        f"{where}: no column named {' or '.join(missing)}. The columns are {quote(columns, 200)}.",
-        (f"Rename {quote(guess)} to {missing[0]}. " if guess else "")
-        + f"This command needs {'; or '.join(', '.join(layout.required) for layout in layouts)}. "
-        "--columns says which column is which.",
-    )
-
-
-def _prompt_and_answers(fields: Fields, *names: str) -> tuple[Text, list[Text]]:
-    """The result is all strings or all messages, and whole transcripts are parted."""
-    prompt = read_text("prompt", fields.get("prompt", ""))
-    answers = [read_text(name, fields[name]) for name in names]
-    strings = [answer for answer in answers if isinstance(answer, str)]
-    if len(strings) == len(answers) and (isinstance(prompt, str) or not prompt):
-        if prompt and not all(_repeats(prompt, answer) for answer in strings):
-            return prompt, answers
-        prompt, strings = transcripts.split_shared(*strings)
-        return prompt, list(strings)
-
-    context = _as_turn(prompt, "user") if prompt else []
-    replies = [_as_turn(answer, "assistant") for answer in answers]
-    repeated = all(_repeats(context, reply) for reply in replies)
-    if repeated:
-        context = [turn for turn in context if turn["role"] == "system" and turn not in replies[0]]
-    replies = [context + reply for reply in replies]
-    for name, conversation in zip(names, replies, strict=True):
-        if not conversation or conversation[-1]["role"] != "assistant":
-            raise BadRow(f"{name} does not end in an assistant turn.", "Add the answer")
-    shared = len(context) if len(names) == 1 and not repeated else _shared_turns(replies)
-    return replies[0][:shared], [conversation[shared:] for conversation in replies]
-
-
-def _repeats(prompt: Text, answer: Text) -> bool:
-    """Whether the answer is a whole dialogue that already holds the prompt."""
-    if isinstance(prompt, str) and isinstance(answer, str):
-        return prompt.strip() in answer and bool(transcripts.find_turns(answer))
-    turns = _as_turn(answer, "assistant")
-    return (
-        bool(turns)
-        and turns[0]["role"] != "assistant"
-        and _questions(_as_turn(prompt, "user")) <= _questions(turns)
-    )
-
-
-def _questions(turns: list[Message]) -> set[str]:
-    return {content_of(turn).strip() for turn in turns if turn["role"] == "user"}
-
-
-def _as_turn(text: Text, role: str) -> list[Message]:
-    return [{"role": role, "content": text}] if isinstance(text, str) else text
-
-
-def _shared_turns(conversations: list[list[Message]]) -> int:
-    """How many turns the conversations begin with in common. Each keeps its last turn."""
-    heads: Iterable[tuple[Message, ...]] = zip(*(turns[:-1] for turns in conversations), strict=False)
-    shared = 0
-    for turns in heads:
-        if any(turn != turns[0] for turn in turns):
-            break
-        shared += 1
-    return shared
+    @property
+    def one_answer_a_row(self) -> bool:
+        return self.kind is Rated and bool({"completion", "messages"} & set(self.required))
 
 
 def _pair(row: Row, fields: Fields) -> Pair:
-    prompt, (chosen, rejected) = _prompt_and_answers(fields, "chosen", "rejected")
-    return Pair(
-        row=row, prompt=prompt, chosen=chosen, rejected=rejected, margin=read_margin(fields.get("margin"))
+    prompt, (chosen, rejected) = parted(
+        asked(fields), {name: fields[name] for name in ("chosen", "rejected")}
     )
+    margin = read_margin(fields.get("margin"))
+    return Pair(row=row, prompt=prompt, chosen=chosen, rejected=rejected, margin=margin)
+
+
+def _rated(row: Row, fields: Fields, name: str, marks: list[Any], sign: int = 1) -> Rated:
+    """A place with neither an answer nor a mark is a spare column."""
+    answers = read_list("answers", fields["answers"])
+    if len(marks) != len(answers):
+        raise BadRow(
+            f"there are {count(len(answers), 'answer')}, but {len(marks)} in {name}.", "Give each one"
+        )
+    used = [
+        place for place, pair in enumerate(zip(answers, marks, strict=True)) if not all(map(is_blank, pair))
+    ]
+    if not used:
+        raise BadRow("there is no answer.", "Give the row two or more")
+    prompt, candidates = parted(asked(fields), {f"answer {place + 1}": answers[place] for place in used})
+    scores = tuple(sign * read_score(name, marks[place]) for place in used)
+    return Rated(row=row, prompt=prompt, candidates=tuple(candidates), scores=scores)
+
+
+def _scored(row: Row, fields: Fields) -> Rated:
+    return _rated(row, fields, "scores", read_list("scores", fields["scores"]))
+
+
+def _with_ranks(row: Row, fields: Fields) -> Rated:
+    return _rated(row, fields, "ranks", read_list("ranks", fields["ranks"]), sign=-1)
+
+
+def _with_order(row: Row, fields: Fields) -> Rated:
+    """The answers' letters or numbers, from 0 or from 1, the best first."""
+    order = [word_of(entry) for entry in read_list("order", fields["order"])]
+    for names in ("abcdefgh", range(len(order)), range(1, len(order) + 1)):
+        if sorted(own := [str(name) for name in names][: len(order)]) == sorted(order):
+            return _rated(row, fields, "order", [order.index(name) for name in own], sign=-1)
+    raise BadRow(f"order is {quote(fields['order'])}, which does not name each answer once.", "Correct it")
+
+
+def _ranked(row: Row, fields: Fields) -> Rated:
+    answers = read_list("answers", fields["ranked"])
+    return _rated(row, fields | {"answers": answers}, "ranks", list(range(len(answers))), sign=-1)
+
+
+def _one_answer(fields: Fields) -> tuple[Text, Text]:
+    name = "completion" if "completion" in fields else "messages"
+    if name == "messages" and isinstance(fields[name], str):
+        raise BadRow("messages is text, not a list of messages.", "Name the column text")
+    prompt, (answer,) = parted(asked(fields), {name: fields[name]})
+    return prompt, answer
 
 
 def _labelled(row: Row, fields: Fields) -> Labelled:
-    prompt, (completion,) = _prompt_and_answers(fields, "completion")
-    return Labelled(row=row, prompt=prompt, completion=completion, good=read_label(fields["label"]))
+    prompt, answer = _one_answer(fields)
+    return Labelled(row=row, prompt=prompt, completion=answer, good=read_label(fields["label"]))
 
 
-def _completion(row: Row, fields: Fields) -> Demonstration:
-    prompt, (completion,) = _prompt_and_answers(fields, "completion")
-    return Demonstration(row=row, prompt=prompt, completion=completion)
+def _one_scored(row: Row, fields: Fields) -> Rated:
+    prompt, answer = _one_answer(fields)
+    score = read_score("score", fields["score"]) if "score" in fields else -read_score("rank", fields["rank"])
+    return Rated(row=row, prompt=prompt, candidates=(answer,), scores=(score,))
 
 
-def _conversation(row: Row, fields: Fields) -> Demonstration:
-    prompt, (completion,) = _prompt_and_answers(fields, "messages")
-    if isinstance(completion, str):
-        raise BadRow("messages is text, not a list of messages.", "Name the column text")
-    return Demonstration(row=row, prompt=prompt, completion=completion, scope="conversation")
+def _demonstration(row: Row, fields: Fields) -> Demonstration:
+    prompt, answer = _one_answer(fields)
+    whole = "messages" in fields
+    return Demonstration(
+        row=row, prompt=prompt, completion=answer, scope="conversation" if whole else "answer"
+    )
 
 
 def _document(row: Row, fields: Fields) -> Demonstration:
@@ -209,16 +116,20 @@ def _question(row: Row, prompt: Text) -> Example:
 
 
 def read_prompt(row: Row, fields: Fields) -> Example:
-    return _question(row, read_text("prompt", fields["prompt"]))
+    return _question(row, asked(fields))
 
 
 def _prompt_of_pair(row: Row, fields: Fields) -> Example:
     return _question(row, _pair(row, fields).prompt)
 
 
+def _prompt_of_answers(row: Row, fields: Fields) -> Example:
+    return _question(row, _ranked(row, fields | {"ranked": fields["answers"]}).prompt)
+
+
 def _prompt_of_conversation(row: Row, fields: Fields) -> Example:
-    turns = read_text("messages", fields["messages"])
-    if isinstance(turns, str):
+    turns = asked(fields | {"prompt": fields["messages"]})
+    if isinstance(fields["messages"], str) or isinstance(turns, str):
         raise BadRow("messages is text, not a list of messages.", "Name the column prompt")
     return _question(row, turns[:-1] if turns and turns[-1]["role"] == "assistant" else turns)
 
@@ -227,14 +138,26 @@ def _opening(row: Row, fields: Fields) -> Opening:
     return Opening(row=row, prompt=_document(row, fields).completion)
 
 
-_LAYOUTS = (
-    Layout(Pair, ("chosen", "rejected"), _pair, optional=("prompt", "margin")),
-    Layout(Labelled, ("prompt", "completion", "label"), _labelled),
-    Layout(Demonstration, ("prompt", "completion"), _completion),
-    Layout(Demonstration, ("messages",), _conversation),
-    Layout(Demonstration, ("text",), _document),
-    Layout(Example, ("prompt",), read_prompt),
-    Layout(Example, ("chosen", "rejected"), _prompt_of_pair),
-    Layout(Example, ("messages",), _prompt_of_conversation),
-    Layout(Opening, ("text",), _opening),
+_OF_MESSAGES = ("system", "tools")
+LAYOUTS = (
+    Layout("pairs", Pair, ("chosen", "rejected"), _pair, (*_CONTEXT, "margin")),
+    Layout("answers and a winner", Rated, ("answers", "winner"), _scored),
+    Layout("answers with scores", Rated, ("answers", "scores"), _scored),
+    Layout("answers with ranks", Rated, ("answers", "ranks"), _with_ranks),
+    Layout("answers and their order", Rated, ("answers", "order"), _with_order),
+    Layout("a ranked list", Rated, ("ranked",), _ranked),
+    Layout("labelled answers", Labelled, ("prompt", "completion", "label"), _labelled),
+    Layout("labelled conversations", Labelled, ("messages", "label"), _labelled, _OF_MESSAGES),
+    Layout("scored answers", Rated, ("prompt", "completion", "score"), _one_scored),
+    Layout("ranked answers", Rated, ("prompt", "completion", "rank"), _one_scored),
+    Layout("scored conversations", Rated, ("messages", "score"), _one_scored, _OF_MESSAGES),
+    Layout("prompts with answers", Demonstration, ("prompt", "completion"), _demonstration),
+    Layout("conversations", Demonstration, ("messages",), _demonstration, _OF_MESSAGES),
+    Layout("texts", Demonstration, ("text",), _document, ()),
+    Layout("prompts", Example, ("prompt",), read_prompt),
+    Layout("the prompts of pairs", Example, ("chosen", "rejected"), _prompt_of_pair),
+    Layout("the prompts of conversations", Example, ("messages",), _prompt_of_conversation, _OF_MESSAGES),
+    Layout("the prompts of compared dialogues", Example, ("answers",), _prompt_of_answers, _OF_MESSAGES),
+    Layout("texts", Opening, ("text",), _opening, ()),
 )
+"""The first that fits is taken. A winner is turned into scores before its row is built."""

@@ -9,7 +9,7 @@ from preftune.console import count, say
 from preftune.data.examples import Row
 from preftune.errors import BadRow, PreftuneError
 
-_DROPS = {
+DROPS = {
     "bad_row": "cannot be read",
     "identical": "the two answers are the same",
     "identical_tokens": "the two answers are the same once tokenised and cut",
@@ -19,6 +19,8 @@ _DROPS = {
     "empty": "no text",
     "short_text": "shorter than --min_text_length",
     "bad_label": "labelled bad",
+    "tie": "a tie: no answer is better than another",
+    "unmatched": "in no pair, for want of a better or a worse answer to its prompt, or by --pairing",
 }
 NOTES = {
     "prompt_cut": "the prompt was cut to fit the length limit",
@@ -38,7 +40,7 @@ NOTES = {
 
 @dataclass
 class Ledger:
-    """`read` = `used` + `held_out` + all that were dropped. Noted rows are among the used."""
+    """`read` + `added` = `used` + `held_out` + all that were dropped. Noted rows are among the used."""
 
     source: str
     skip_bad_rows: bool = False
@@ -47,16 +49,42 @@ class Ledger:
     dropped: dict[str, list[str]] = field(default_factory=dict)
     noted: dict[str, list[str]] = field(default_factory=dict)
     unknown_tokens: dict[str, float] = field(default_factory=dict)
+    added: int = 0
+    """By making several examples of one row; less, by making one of several."""
+    remarks: dict[str, str] = field(default_factory=dict)
+    """What has been said, with its label, so that it can be said again from the cache."""
 
     @property
     def used(self) -> int:
-        return self.read - self.held_out - sum(map(len, self.dropped.values()))
+        return self.read + self.added - self.held_out - sum(map(len, self.dropped.values()))
 
     def drop(self, row: Row, reason: str) -> None:
         self.dropped.setdefault(reason, []).append(row.where)
 
     def note(self, row: Row, reason: str) -> None:
         self.noted.setdefault(reason, []).append(row.where)
+
+    def remark(self, label: str, text: str) -> None:
+        if text not in self.remarks:
+            self.remarks[text] = label
+            say(label, text)
+
+    def clear(self) -> None:
+        """Before the same rows are read again. What has been said is not said twice."""
+        self.read, self.added, self.dropped, self.noted = 0, 0, {}, {}
+
+    def refuse(self, damaged: Row) -> None:
+        assert damaged.damage
+        with self.reading(damaged):
+            raise damaged.damage
+
+    def absorb(self, later: "Ledger") -> None:
+        """Enter what happened to the rows in a later stage."""
+        for own, theirs in ((self.dropped, later.dropped), (self.noted, later.noted)):
+            for reason, rows in theirs.items():
+                own.setdefault(reason, []).extend(rows)
+        self.unknown_tokens |= later.unknown_tokens
+        self.remarks |= later.remarks
 
     @contextmanager
     def reading(self, row: Row) -> Iterator[None]:
@@ -75,15 +103,16 @@ class Ledger:
         if not self.used:
             raise PreftuneError(
                 "\n".join(
-                    [f"{self.source} has no usable row.", *self._lines("dropped", self.dropped, _DROPS)]
+                    [f"{self.source} has no usable row.", *self._lines("dropped", self.dropped, DROPS)]
                 ),
                 "Correct the data, or the option named above.",
             )
 
     def report(self, label: str) -> None:
         held_out = f", {self.held_out:,} held out" if self.held_out else ""
-        lines = [f"{self.source}: {count(self.read, 'row')} read, {self.used:,} used{held_out}"]
-        lines += self._lines("dropped", self.dropped, _DROPS) + self._lines("kept", self.noted, NOTES)
+        made = f", made into {self.read + self.added:,}" if self.added else ""
+        lines = [f"{self.source}: {count(self.read, 'row')} read{made}, {self.used:,} used{held_out}"]
+        lines += self._lines("dropped", self.dropped, DROPS) + self._lines("kept", self.noted, NOTES)
         if self.unknown_tokens:
             shares = ", ".join(f"{group} {100 * share:.3g}%" for group, share in self.unknown_tokens.items())
             lines.append(f"unknown tokens: {shares}")
@@ -92,6 +121,7 @@ class Ledger:
     def as_dict(self) -> dict[str, Any]:
         return {
             "read": self.read,
+            **({"added": self.added} if self.added else {}),
             "used": self.used,
             "held_out": self.held_out,
             "dropped": {reason: len(rows) for reason, rows in self.dropped.items()},

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import random
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -64,14 +65,15 @@ def reply_budgets(options: PromptOptions, feeder: Feeder) -> range:
 
 
 def encode_prompts(
-    examples: list[Example], ledger: Ledger, feeder: Feeder, options: PromptOptions, seed: int
+    examples: Sequence[Example], ledger: Ledger, feeder: Feeder, options: PromptOptions, seed: int
 ) -> list[Item]:
     if options.prompt_tokens:
         draw, sizes = random.Random(seed), (options.prompt_tokens[0], options.prompt_tokens[-1])
-        whole, examples = examples, []
-        for example in whole:
+        openings = []
+        for example in examples:
             with ledger.reading(example.row):
-                examples.append(_opening(example, draw.randint(*sizes), feeder))
+                openings.append(_opening(example, draw.randint(*sizes), feeder))
+        examples = openings
     budget = reply_budgets(options, feeder)[-1]
     return feeder.encode(examples, ledger, drop_overlong=options.overlong == "drop", reply_budget=budget)
 

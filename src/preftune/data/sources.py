@@ -3,7 +3,7 @@
 import glob
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -11,7 +11,9 @@ from typing import Any
 
 from preftune.console import say
 from preftune.data.examples import Row
-from preftune.data.formats import is_data_file, number_rows, read_file
+from preftune.data.files.formats import EXTENSIONS, USUAL_EXTENSIONS, extension, read_file
+from preftune.data.files.rows import number_rows
+from preftune.data.files.text import Dialect
 from preftune.errors import PreftuneError, first_line
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
@@ -21,11 +23,19 @@ _UNNAMED = "data"
 
 
 @dataclass(frozen=True)
-class Source:
-    """Named data. A split is read only when it is asked for."""
+class Part:
+    """One split of one source. `rows` reads it from the start each time."""
 
+    label: str
+    rows: Callable[[Dialect], Iterable[Row]]
+    files: Sequence[Path] = ()
+    """Those that hold all of it, if any do."""
+
+
+@dataclass(frozen=True)
+class Source:
     name: str
-    splits: dict[str, Callable[[], Iterable[Row]]]
+    splits: dict[str, Part]
 
     @property
     def only_split(self) -> str | None:
@@ -39,27 +49,39 @@ class Source:
     def validation_split(self) -> str | None:
         return next((name for name in self.splits if re.match(r"valid|(val|dev)$", name)), None)
 
-    def read(self, split: str | None, flag: str) -> tuple[str, list[Row]]:
-        """A name for messages, and the rows. `flag` is the option that chooses the split."""
+    def part(self, split: str | None, flag: str) -> Part:
+        """`flag` is the option that chooses the split."""
         if split is None or split not in self.splits:
             problem = f"has no split named {split}" if split else "does not say which split to use"
             raise PreftuneError(f"{self.name} {problem}.", f"Set {flag} to one of: {', '.join(self.splits)}.")
-        label = self.name if split == _UNNAMED else f"{self.name} ({split})"
-        rows = list(self.splits[split]())
-        if not rows:
-            raise PreftuneError(f"{label} has no rows.", "Check that it is the data you meant.")
-        return label, rows
+        return self.splits[split]
 
 
-def open_source(data: Any, configuration: str | None = None) -> Source:
-    source = _open_local(data)
-    if source is None:
-        return _from_hub(data, configuration)
-    if configuration:
-        raise PreftuneError(
-            f"{source.name} is not on the hub, so it has no configurations.", "Remove --dataset_config."
+def names_several(data: Any) -> bool:
+    return (
+        isinstance(data, list | tuple) and bool(data) and all(isinstance(e, str | os.PathLike) for e in data)
+    )
+
+
+def open_sources(data: Any, configuration: str | None = None, revision: str | None = None) -> list[Source]:
+    entries = [*map(os.fspath, data)] if names_several(data) else [data]
+    if twice := [entry for entry in entries[1:] if entries.count(entry) > 1]:
+        raise PreftuneError(f"{twice[0]} is named twice.", "Name it once, and see --source_weights.")
+    local = [_open_local(entry) for entry in entries]
+    if (configuration or revision) and all(local):
+        what, flag = (
+            ("configurations", "--dataset_config") if configuration else ("revisions", "--dataset_revision")
         )
-    return source
+        name = local[0].name if local[0] else ""
+        raise PreftuneError(f"{name} is not on the hub, so it has no {what}.", f"Remove {flag}.")
+    return [
+        source or _from_hub(entry, configuration, revision)
+        for entry, source in zip(entries, local, strict=True)
+    ]
+
+
+def _label(name: str, split: str) -> str:
+    return name if split == _UNNAMED else f"{name} ({split})"
 
 
 def _open_local(data: Any) -> Source | None:
@@ -78,7 +100,7 @@ def _open_local(data: Any) -> Source | None:
     raise PreftuneError(f"{data} does not exist.", f"Check the path; the working folder is {Path.cwd()}.")
 
 
-def _from_object(data: Any, name: str) -> Source:
+def _from_object(data: Any, name: str, *, loaded: bool = False) -> Source:
     """A list of dicts, a `Dataset`, a data frame, or a mapping of split names to those."""
     if hasattr(data, "iterrows"):
         data = data.to_dict("records")
@@ -91,19 +113,23 @@ def _from_object(data: Any, name: str) -> Source:
             f"cannot read rows from this {type(data).__name__}.", "Pass a path, a list of dicts or a Dataset."
         )
     return Source(
-        name,
-        {
-            str(split): partial(number_rows, rows, name if split == _UNNAMED else f"{name} ({split})")
-            for split, rows in splits.items()
-        },
+        name, {str(split): _part(rows, _label(name, str(split)), loaded) for split, rows in splits.items()}
     )
 
 
-def _from_files(name: str, splits: dict[str, list[Path]]) -> Source:
-    def read(paths: list[Path]) -> list[Row]:
-        return [row for path in paths for row in read_file(path)]
+def _part(records: Any, label: str, loaded: bool) -> Part:
+    """Only a data set that was `loaded` here is sure to be no more and no less than its files."""
+    again: Any = records if isinstance(records, Sized) else list(records)
+    files = [Path(file["filename"]) for file in records.cache_files] if loaded else []
+    return Part(label, lambda _: number_rows(again, label), files)
 
-    return Source(name, {split: partial(read, paths) for split, paths in splits.items()})
+
+def _from_files(name: str, splits: dict[str, list[Path]]) -> Source:
+    def read(paths: list[Path], dialect: Dialect) -> Iterator[Row]:
+        return (row for path in paths for row in read_file(path, dialect))
+
+    parts = {split: Part(_label(name, split), partial(read, paths), paths) for split, paths in splits.items()}
+    return Source(name, parts)
 
 
 def _from_folder(folder: Path) -> Source:
@@ -111,18 +137,20 @@ def _from_folder(folder: Path) -> Source:
         import datasets
 
         try:
-            return _from_object(datasets.load_from_disk(os.fspath(folder)), str(folder))
+            return _from_object(datasets.load_from_disk(os.fspath(folder)), str(folder), loaded=True)
         except (OSError, ValueError, KeyError) as error:
             raise PreftuneError(
                 f"cannot read {folder}: {first_line(error)}.", "Write it again with save_to_disk."
             ) from None
     splits: dict[str, list[Path]] = {}
-    for path in sorted(folder.rglob("*")):
-        inside = path.relative_to(folder)
-        if is_data_file(path) and not any(part.startswith(".") for part in inside.parts):
-            # A folder's name counts before the file's, and within a name the last such word.
-            words = [found[-1] for part in inside.parts if (found := _SPLIT_WORD.findall(part.lower()))]
-            splits.setdefault(words[0] if words else _UNNAMED, []).append(path)
+    for path in _data_files(folder):
+        # A folder's name counts before the file's, and within a name the last such word.
+        words = [
+            found[-1]
+            for part in path.relative_to(folder).parts
+            if (found := _SPLIT_WORD.findall(part.lower()))
+        ]
+        splits.setdefault(words[0] if words else _UNNAMED, []).append(path)
     if not splits:
         raise PreftuneError(
             f"{folder} holds no data files.", "Put JSON Lines, JSON, CSV or Parquet files in it."
@@ -132,13 +160,28 @@ def _from_folder(folder: Path) -> Source:
     return _from_files(str(folder), splits)
 
 
-def _from_hub(name: str, configuration: str | None) -> Source:
+def _data_files(folder: Path) -> list[Path]:
+    """Workbooks and plain text are often copies or notes, so they count only where nothing else does."""
+    visible = [
+        path
+        for path in sorted(folder.rglob("*"))
+        if path.is_file() and not any(part.startswith((".", "~$")) for part in path.relative_to(folder).parts)
+    ]
+    known = [path for path in visible if extension(path) in EXTENSIONS]
+    files = [path for path in known if extension(path) in USUAL_EXTENSIONS]
+    files = files or [path for path in known if extension(path) != ".txt"] or known
+    if others := [path.name for path in known if path not in set(files)]:
+        say("note", f"not read, since {folder} has data in other formats: {', '.join(others)}")
+    return files
+
+
+def _from_hub(name: str, configuration: str | None, revision: str | None) -> Source:
     import datasets
 
     try:
-        return _from_object(datasets.load_dataset(name, configuration), name)
+        return _from_object(datasets.load_dataset(name, configuration, revision=revision), name, loaded=True)
     except Exception as error:  # the hub's clients share no base class for their errors
         raise PreftuneError(
             f"{name} is not a local path, and the hub did not give it: {first_line(error)}.",
-            "Check the name and --dataset_config. For private data, run `hf auth login`.",
+            "Check the name, --dataset_config and --dataset_revision. For private data, run `hf auth login`.",
         ) from error

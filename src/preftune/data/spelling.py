@@ -2,8 +2,7 @@
 
 from collections import Counter, defaultdict
 
-from preftune.console import say
-from preftune.data.columns import column_value
+from preftune.data.cells import column_value
 from preftune.data.examples import Row
 from preftune.data.ledger import Ledger
 from preftune.data.vocabulary import Encoding
@@ -44,4 +43,4 @@ class SpellingCheck:
         if lost.get(_ALL, 0) > 0.5:
             raise PreftuneError(problem, remedy)
         if mostly_lost:
-            say("warning", f"{problem}\n{remedy}")
+            ledger.remark("warning", f"{problem}\n{remedy}")

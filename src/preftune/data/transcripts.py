@@ -76,5 +76,7 @@ def to_transcript(prompt: list[Message], answer: list[Message]) -> tuple[str, st
 def last_reply(prompt: Text, answer: Text) -> str:
     """What the assistant said last, without surrounding white space."""
     if isinstance(answer, str):
+        if "Assistant:" not in answer and "Human:" not in answer and str(prompt).endswith("\n\nAssistant:"):
+            return answer.strip()
         answer = to_messages(prompt if isinstance(prompt, str) else "", answer)[1]
     return content_of(answer[-1]).strip()

@@ -9,7 +9,7 @@ from dataclasses import replace
 from itertools import cycle, islice
 from typing import TYPE_CHECKING
 
-from preftune.data.examples import Example, Labelled, Pair, Row
+from preftune.data.examples import Example, Labelled, Pair, Row, recast
 
 if TYPE_CHECKING:
     from preftune.data.feeders.base import Feeder
@@ -25,9 +25,7 @@ def unpaired(items: Sequence[Item]) -> list[Item]:
             singles.append(item)
             continue
         for answer, branch, good in zip(pair.answers, item.tree.branches, (True, False), strict=True):
-            example = Labelled(
-                row=pair.row, prompt=pair.prompt, tools=pair.tools, completion=answer, good=good
-            )
+            example = recast(Labelled, pair, completion=answer, good=good)
             singles.append(item._replace(example=example, tree=replace(item.tree, branches=(branch,))))
     return singles
 
@@ -55,18 +53,21 @@ def mismatched(items: list[Item], feeder: Feeder, seed: int) -> list[Item]:
 
 
 def rivals(examples: Sequence[Labelled]) -> Iterator[tuple[int, int]]:
-    """The indices of a good and a bad answer that came from one pair, or else answer one prompt.
-
-    Where one class has fewer answers, they take turns, so that none of the other is left out.
-    """
+    """The indices of a good and a bad answer that came from one pair, or else answer one prompt."""
     rows: dict[Row, list[int]] = defaultdict(list)
     for index, example in enumerate(examples):
         rows[example.row].append(index)
     were_pairs = len(rows) < len(examples)
     for group in rows.values() if were_pairs else _by_prompt(examples).values():
         if were_pairs or examples[group[0]].prompt:
-            good, bad = ([index for index in group if examples[index].good == side] for side in (True, False))
-            yield from islice(zip(cycle(good), cycle(bad)), max(len(good), len(bad)))
+            matches = taking_turns([examples[index].good for index in group])
+            yield from ((group[good], group[bad]) for good, bad in matches)
+
+
+def taking_turns(labels: Sequence[float]) -> list[tuple[int, int]]:
+    """The places of a good and a bad label. The rarer kind repeats, so that none of the other is left out."""
+    good, bad = ([place for place, label in enumerate(labels) if label == side] for side in (True, False))
+    return list(islice(zip(cycle(good), cycle(bad)), max(len(good), len(bad))))
 
 
 def _by_prompt(examples: Sequence[Example]) -> dict[str, list[int]]:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from preftune.data.examples import Labelled, Pair
+from preftune.data.examples import Labelled, Pair, recast
 from preftune.data.trees import Item
 from preftune.data.unpairing import rivals
 from preftune.evaluation.metrics import accuracy, area_under_curve, order_figures, pair_figures
@@ -55,7 +55,7 @@ def _of_labelled(batch: Batch, ranking: Ranking) -> dict[str, Any]:
         figures["auc"] = area_under_curve(values[good], values[~good])
     if found := list(rivals(examples)):
         pairs = [
-            Pair(row=better.row, prompt=better.prompt, chosen=better.completion, rejected=worse.completion)
+            recast(Pair, better, chosen=better.completion, rejected=worse.completion)
             for better, worse in ((examples[i], examples[j]) for i, j in found)
         ]
         figures |= {"pairs": len(pairs)} | pair_figures(pairs, values[torch.tensor(found)])

@@ -72,7 +72,7 @@ class Method(TrainOptions):
             ledger.note(example.row, "margin_unused")
         return example
 
-    def arrange(self, items: list[Item], feeder: Feeder) -> list[Item]:
+    def arrange(self, items: Sequence[Item], feeder: Feeder) -> Sequence[Item]:
         """The rows of training, from those of the data."""
         return items
 

@@ -57,7 +57,7 @@ class KTO(ReferenceOptions, Method):
     def ranking(self) -> Ranking:
         return "implicit_reward"
 
-    def arrange(self, items: list[Item], feeder: Feeder) -> list[Item]:
+    def arrange(self, items: Sequence[Item], feeder: Feeder) -> Sequence[Item]:
         """Each answer on its own, with an answer to another prompt as its aside."""
         return mismatched(unpaired(items), feeder, self.seed)
 

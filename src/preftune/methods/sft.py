@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from preftune.data.examples import Demonstration, Example, Labelled, Pair
+from preftune.data.examples import Demonstration, Example, Labelled, Pair, recast
 from preftune.data.ledger import Ledger
 from preftune.methods.base import Batch, Losses, Method
 
@@ -20,8 +20,7 @@ class SFT(Method):
             ledger.drop(example.row, "bad_label")
             return None
         if isinstance(example, Pair | Labelled):
-            best = example.answers[0]
-            return Demonstration(row=example.row, prompt=example.prompt, tools=example.tools, completion=best)
+            return recast(Demonstration, example, completion=example.answers[0])
         return example
 
     def weight(self, lengths: Sequence[int]) -> int:

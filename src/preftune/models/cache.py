@@ -1,6 +1,5 @@
 """A reference's scores, kept on disk under a digest of all that they depend on."""
 
-import os
 import tempfile
 from collections.abc import Iterator, Sequence
 from importlib.metadata import version
@@ -8,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from platformdirs import user_cache_path
 from torch import Tensor
 from xxhash import xxh3_128
 
 from preftune.console import say
+from preftune.data.shelf import cache_folder
 from preftune.data.trees import Item
 from preftune.models.passes import score_all
 from preftune.models.scorer import Scorer
@@ -23,9 +22,7 @@ _LORA_SWITCHES = ("scaling", "active_adapters", "merged_adapters", "disable_adap
 
 def cached_scores(scorer: Scorer, items: Sequence[Item], label: str) -> Tensor:
     """As `score_all`. A file is a checksum of its name and scores, and then those scores."""
-    home = os.environ.get("PREFTUNE_CACHE")
-    folder = (Path(home).expanduser() if home else user_cache_path("preftune")) / "reference"
-    path = folder / _digest(scorer, items)
+    path = cache_folder("reference") / _digest(scorer, items)
     if (scores := _read(path)) is not None:
         say(label, "read from the cache")
         return scores.view(len(items), -1)

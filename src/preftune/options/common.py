@@ -1,28 +1,12 @@
 """Options of every command that runs a model on data. Each docstring is a heading in `--help`."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeAlias
+from typing import Annotated, Any, Literal
 
-from preftune.console import quote
 from preftune.errors import PreftuneError
-from preftune.options.schema import About, Live
-
-if TYPE_CHECKING:
-    from collections.abc import Iterable, Mapping
-    from os import PathLike
-
-    from torch import nn
-    from transformers import PreTrainedTokenizerBase
-
-    Location: TypeAlias = str | PathLike[str]
-    ModelSource: TypeAlias = Location | nn.Module
-    TokenizerSource: TypeAlias = Location | PreTrainedTokenizerBase
-    DataSource: TypeAlias = Location | Iterable[Mapping[str, Any]] | Mapping[str, Any]
-else:
-    Location = str
-    ModelSource = TokenizerSource = DataSource = str | Live
-
-_FIELDS = ("prompt", "chosen", "rejected", "margin", "completion", "label", "messages", "text", "tools")
+from preftune.options.reading import ReadOptions
+from preftune.options.schema import About
+from preftune.options.types import Location, ModelSource, TokenizerSource
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,16 +65,9 @@ class ModelOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
-class DataOptions:
-    """Data"""
+class FeedingOptions:
+    """Tokens"""
 
-    data: Annotated[
-        DataSource, About("a file, folder, glob, hub id or save_to_disk folder", aliases=("dataset_name",))
-    ]
-    dataset_config: Annotated[str | None, About("the configuration of a data set on the hub")] = None
-    skip_bad_rows: Annotated[
-        bool, About("count and leave out rows that cannot be read, instead of stopping")
-    ] = False
     max_length: Annotated[
         int | None,
         About(
@@ -123,20 +100,9 @@ class DataOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ColumnOptions:
-    """Columns and languages (default: as the model was trained)"""
+class LanguageOptions:
+    """Languages (default: as the model was trained)"""
 
-    columns: Annotated[
-        dict[str, str] | None, About('which column is which, as in {"chosen": "good", "rejected": "bad"}')
-    ] = None
-    prompt_template: Annotated[
-        str | None, About("make the prompt from columns, as in 'Q: {question}\\nA:'")
-    ] = None
-    prefixes: Annotated[
-        dict[str, str] | None,
-        About('text before the prompt, by a column\'s value, as in {"en": "Detoxify: "}'),
-    ] = None
-    prefix_column: Annotated[str | None, About("the column that picks the prefix (default: lang)")] = None
     src_lang: Annotated[
         str | None, About("for NLLB and M2M100, the prompt's language: a code, or a column as '{lang}'")
     ] = None
@@ -145,31 +111,9 @@ class ColumnOptions:
         dict[str, str] | None, About('the model\'s code for each such value, as in {"en": "eng_Latn"}')
     ] = None
 
-    def check_columns(self) -> None:
-        for name in self.columns or {}:
-            if name not in _FIELDS:
-                raise PreftuneError(
-                    f"--columns has the key {quote(name)}.",
-                    f"The keys are {', '.join(_FIELDS)}; the values are your columns.",
-                )
-        if self.prompt_template not in (None, "{prompt}") and "prompt" in (self.columns or {}):
-            raise PreftuneError(
-                "both --columns and --prompt_template say what the prompt is.",
-                "Take prompt out of --columns, and name its column in the template.",
-            )
-
 
 @dataclass(frozen=True, kw_only=True)
-class RecipeOptions:
-    """Recipe"""
-
-    config: Annotated[
-        Location | None, About("a YAML file of options, or the name of a shipped recipe; flags win over it")
-    ] = None
-
-
-@dataclass(frozen=True, kw_only=True)
-class CommonOptions(RecipeOptions, ColumnOptions, DataOptions, ModelOptions):
+class CommonOptions(LanguageOptions, FeedingOptions, ReadOptions, ModelOptions):
     def __post_init__(self) -> None:
-        super().__post_init__()
-        self.check_columns()
+        ModelOptions.__post_init__(self)
+        ReadOptions.__post_init__(self)

@@ -4,10 +4,11 @@ from dataclasses import dataclass
 from typing import Annotated, Literal
 
 from preftune.errors import PreftuneError
-from preftune.options.common import CommonOptions, Location, ModelSource, RecipeOptions
 from preftune.options.judging import JudgeOptions
+from preftune.options.reading import ReadOptions, RecipeOptions
 from preftune.options.sampling import RewardOptions
 from preftune.options.schema import About
+from preftune.options.types import Location, ModelSource
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,7 +22,7 @@ class UseOptions(JudgeOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class SplitChoice(CommonOptions):
+class SplitChoice(ReadOptions):
     """Data"""
 
     split: Annotated[
@@ -34,7 +35,7 @@ class SplitChoice(CommonOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class InferenceOptions(SplitChoice, UseOptions):
+class InferenceOptions(UseOptions, SplitChoice):
     pass
 
 

@@ -1,13 +1,14 @@
 """Merge a recipe and the options given directly into one checked options object."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import yaml
 
+from preftune.console import quote, say
 from preftune.errors import PreftuneError, first_line
-from preftune.options.schema import find_option, options_of
+from preftune.options.schema import find_option, options_of, spellings
 
 T = TypeVar("T")
 
@@ -20,13 +21,13 @@ class Setting(NamedTuple):
     where: str = ""
 
 
-def resolve(cls: type[T], settings: Iterable[Setting]) -> T:
-    """Build `cls` from the settings. They win over the recipe that `config` names."""
+def resolve(cls: type[T], settings: Iterable[Setting], others: Sequence[type] = ()) -> T:
+    """Build `cls` from the settings. They win over the recipe, which may hold the `others`' options."""
     declared: type = cls
     options = options_of(declared)
     given = _parse(cls, settings)
     recipe = given.pop("config", None)
-    values = _parse(cls, read_recipe(_find_recipe(recipe))) if recipe else {}
+    values = _parse(cls, _own(cls, read_recipe(_find_recipe(recipe)), others)) if recipe else {}
     if "config" in values:
         raise PreftuneError(f"{recipe} names another recipe.", "Put all the options in one file.")
     for name in given:
@@ -37,6 +38,15 @@ def resolve(cls: type[T], settings: Iterable[Setting]) -> T:
         if option.required and option.name not in values:
             raise PreftuneError(f"--{option.name} is missing.", f"Give {option.about.help}.")
     return cls(**values)
+
+
+def _own(cls: type, settings: list[Setting], others: Sequence[type]) -> list[Setting]:
+    foreign = {name for other in others for name in spellings(other)} - spellings(cls).keys()
+    if passed := [
+        setting.name for setting in settings if setting.name in foreign and setting.value is not None
+    ]:
+        say("note", f"the recipe's options for training do not matter here: {quote(passed, 100)}")
+    return [setting for setting in settings if setting.name not in foreign]
 
 
 def _parse(cls: type, settings: Iterable[Setting]) -> dict[str, Any]:

@@ -5,9 +5,10 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeAlias
 
 from preftune.console import count
 from preftune.errors import PreftuneError
-from preftune.options.common import CommonOptions, ModelSource
+from preftune.options.common import CommonOptions
 from preftune.options.judging import JudgeOptions
 from preftune.options.schema import About, Live
+from preftune.options.types import ModelSource
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Sequence

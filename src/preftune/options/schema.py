@@ -29,6 +29,8 @@ class About:
     at_most: float | None = None
     above: float | None = None
     below: float | None = None
+    several: bool = False
+    """A flag may have more than one value, which then make a list."""
     replaces: tuple[str, ...] = ()
     """Options that say the same thing another way: given as a flag, this one beats them in a recipe."""
 
@@ -159,14 +161,17 @@ def options_of(cls: type) -> dict[str, Option]:
     return options
 
 
-def find_option(cls: type, name: str, where: str = "") -> Option:
-    """Look an option up by its name or an alias, written with `_` or `-`."""
-    known = {
+def spellings(cls: type) -> dict[str, Option]:
+    return {
         spelling: option
         for option in options_of(cls).values()
         for spelling in (option.name, option.flag[2:], *option.about.aliases)
     }
-    spelling = name.strip().replace("-", "_")
+
+
+def find_option(cls: type, name: str, where: str = "") -> Option:
+    """Look an option up by its name or an alias, written with `_` or `-`."""
+    known, spelling = spellings(cls), name.strip().replace("-", "_")
     if spelling in known:
         return known[spelling]
     guess = nearest(spelling.lower(), known)

@@ -1,11 +1,12 @@
 """Options that all training methods share. Each docstring is a heading in `--help`."""
 
 from dataclasses import dataclass
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from preftune.errors import PreftuneError
-from preftune.options.common import CommonOptions, DataSource, Location, ModelSource
+from preftune.options.common import CommonOptions
 from preftune.options.schema import About
+from preftune.options.types import DataSource, Location, ModelSource
 
 PER_DEVICE = ("per_device_train_batch_size", "gradient_accumulation_steps")
 
@@ -17,7 +18,7 @@ Strategy = Literal["no", "steps", "epoch"]
 class SplitOptions:
     """Held-out data"""
 
-    eval_data: Annotated[DataSource | None, About("held-out data, named like --data")] = None
+    eval_data: Annotated[DataSource | None, About("held-out data, named like --data", several=True)] = None
     dataset_train_split: Annotated[str | None, About("the split to train on (default: train)")] = None
     dataset_test_split: Annotated[
         str | None, About("the split to evaluate on (default: valid* or dev, if there is one)")
@@ -35,6 +36,19 @@ class SplitOptions:
     max_eval_rows: Annotated[
         int | None,
         About("evaluate on a random sample of this size", aliases=("max_eval_samples",), at_least=1),
+    ] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class MixOptions:
+    """Mixing (default: every row once an epoch)"""
+
+    source_weights: Annotated[
+        list[float] | None, About("each source's share of the rows that are drawn", at_least=0)
+    ] = None
+    weight_by: Annotated[str | None, About("a column whose values get shares instead, such as lang")] = None
+    weights: Annotated[
+        dict[str, Any] | None, About('those shares, as in {"en": 1, "de": 3} (default: equal)')
     ] = None
 
 
@@ -163,7 +177,7 @@ class OutputOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrainOptions(OutputOptions, OptimizerOptions, LoraOptions, SplitOptions, CommonOptions):
+class TrainOptions(OutputOptions, OptimizerOptions, LoraOptions, MixOptions, SplitOptions, CommonOptions):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.batch_size not in (None, self.rows_per_update):
@@ -172,6 +186,12 @@ class TrainOptions(OutputOptions, OptimizerOptions, LoraOptions, SplitOptions, C
                 f"--gradient_accumulation_steps is {self.rows_per_update}.",
                 "Give either --batch_size or the other two.",
             )
+        if self.weights and not self.weight_by:
+            raise PreftuneError(
+                "--weights is given, but no column.", "Add --weight_by, or use --source_weights."
+            )
+        if self.source_weights and self.weight_by:
+            raise PreftuneError("--source_weights and --weight_by both set the mix.", "Keep one of the two.")
         if self.lora_settings and not (self.use_peft or self.merge_adapter):
             raise PreftuneError(f"--{self.lora_settings[0]} is given, but LoRA is off.", "Add --use_peft.")
         for action in ("eval", "save"):

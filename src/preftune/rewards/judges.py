@@ -6,8 +6,9 @@ from statistics import fmean
 
 from preftune.console import say
 from preftune.data import transcripts
-from preftune.data.columns import Columns, column_value
-from preftune.data.examples import Example, Pair
+from preftune.data.cells import column_value
+from preftune.data.columns import Columns
+from preftune.data.examples import Example, Pair, recast
 from preftune.data.fields import read_text
 from preftune.data.replies import Sample, groups_of
 from preftune.errors import BadRow, PreftuneError
@@ -83,4 +84,4 @@ class JudgeReward(Rater):
 
 
 def _pair(example: Example, first: str, second: str) -> Pair:
-    return Pair(row=example.row, prompt=example.prompt, tools=example.tools, chosen=first, rejected=second)
+    return recast(Pair, example, chosen=first, rejected=second)

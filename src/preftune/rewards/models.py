@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from preftune.console import count, quote
 from preftune.data.columns import Columns
-from preftune.data.examples import Demonstration, Example, as_answer
+from preftune.data.examples import Demonstration, Example, as_answer, recast
 from preftune.data.replies import Sample
 from preftune.errors import PreftuneError
 from preftune.models.loading import untrained_head
@@ -31,8 +31,7 @@ class ModelReward(Rater):
 
 
 def _answered(example: Example, reply: str) -> Demonstration:
-    completion = as_answer(example.prompt, reply)
-    return Demonstration(row=example.row, prompt=example.prompt, tools=example.tools, completion=completion)
+    return recast(Demonstration, example, completion=as_answer(example.prompt, reply))
 
 
 def model_rewards(options: RewardOptions, columns: Columns) -> list[ModelReward]:

@@ -9,7 +9,8 @@ from typing import Any
 from torch import Tensor
 
 from preftune.console import say
-from preftune.data.columns import Columns, plain
+from preftune.data.cells import plain
+from preftune.data.columns import Columns
 from preftune.data.examples import Example, Row
 from preftune.data.fields import read_text
 from preftune.data.ledger import NOTES, Ledger
@@ -88,7 +89,7 @@ class Rater(Source):
         )
         values = {plain(name): value for name, value in example.row.values.items()} | opening
         try:
-            made = own.value(Row(values, example.row.where), "prompt") or values.get("prompt")
+            made = own.prompt(Row(values, example.row.where)) or values.get("prompt")
             example = replace(example, prompt=read_text("prompt", made)) if made else example
             return own.prefixed(example) if own.prefixes else example
         except BadRow as error:

@@ -32,6 +32,7 @@ class Run:
 
 def short_name(source: Any, otherwise: str) -> str:
     """The last part of a path or hub id, fit to be a folder's name."""
+    source = source[0] if isinstance(source, list) and source and isinstance(source[0], str) else source
     name = source if isinstance(source, str) else getattr(source, "name_or_path", "")
     name = re.sub(r"(\.(jsonl?|[ct]sv|parquet|gz))+$", "", Path(name).name)
     return re.sub(r"[^\w.-]+", "", name).strip(".") or otherwise

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from preftune.options.training import TrainOptions
+from preftune.training.mixture import Mixture
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,7 @@ class Plan:
 
     options: TrainOptions
     rows: int
+    mixture: Mixture | None = None
 
     @property
     def steps_per_epoch(self) -> int:
@@ -36,20 +38,24 @@ class Plan:
     def updates(self) -> Iterator[list[int]]:
         """An epoch's last update may be short."""
         size = self.options.rows_per_update
-        orders = (
-            np.random.default_rng([self.options.seed, epoch]).permutation(self.rows) for epoch in count()
-        )
+        orders = map(self._order, count())
         batches = (
             order[start : start + size].tolist() for order in orders for start in range(0, self.rows, size)
         )
         return islice(batches, self.steps)
+
+    def _order(self, epoch: int) -> NDArray[np.int64]:
+        seed = self.options.seed
+        rows = self.mixture.rows_of(seed, epoch) if self.mixture else np.arange(self.rows)
+        return np.random.default_rng([seed, epoch]).permutation(rows)
 
     def coins(self, step: int, rows: list[int]) -> list[bool]:
         """For each row, a toss that is new in every epoch. Half of an epoch's come up true."""
         return _coins(self.options.seed, (step - 1) // self.steps_per_epoch, self.rows)[rows].tolist()
 
     def rows_seen(self) -> list[int]:
-        return sorted(row for rows in islice(self.updates(), self.steps_per_epoch) for row in rows)
+        updates = islice(self.updates(), None if self.mixture else self.steps_per_epoch)
+        return sorted({row for rows in updates for row in rows})
 
     def logs_at(self, step: int) -> bool:
         return step == self.steps or step % self._in_steps(self.options.logging_steps) == 0

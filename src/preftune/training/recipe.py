@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 from preftune.data.columns import Columns
 from preftune.data.prompts import reply_budgets
+from preftune.data.sources import names_several
 from preftune.methods.base import Method
 from preftune.models.blueprint import Blueprint
 from preftune.models.devices import Compute
@@ -58,8 +59,8 @@ def as_recipe(method: Method) -> tuple[dict[str, Any], str]:
             recipe[name] = value
         elif name in _PATHS and isinstance(value, str):
             recipe[name] = _absolute(value)
-        elif name in _LISTS_OF_PATHS and all(isinstance(entry, str) for entry in value):
-            recipe[name] = [*map(_absolute, value)]
+        elif names_several(value):
+            recipe[name] = [_absolute(str(entry)) for entry in value]
         else:
             objects.append(name)
     del recipe["config"]

@@ -1,16 +1,20 @@
 """A whole run, from examples to a saved model. All that can be refused is refused before training."""
 
+from collections.abc import Sequence
 from contextlib import closing
 from typing import Any
 
 from preftune.data.prompts import encode_prompts
+from preftune.data.shelf import Lazy
 from preftune.data.splits import Split
+from preftune.data.stored import tokenised
 from preftune.data.trees import Item
 from preftune.methods.base import Method
 from preftune.methods.online import OnlineMethod
 from preftune.rewards.panel import Panel
 from preftune.training import loop
 from preftune.training.folder import Run, RunFolder
+from preftune.training.mixture import Mixture
 from preftune.training.offline import OfflineCourse, Reference, score_reference
 from preftune.training.online import OnlineCourse
 from preftune.training.plan import Plan
@@ -31,9 +35,9 @@ def run(method: Method, train: Split, held_out: Split | None, folder: RunFolder)
 
 
 def _offline(
-    method: Method, setup: Setup, items: list[Item], held_out: list[Item], rows: dict[str, Any]
+    method: Method, setup: Setup, items: Sequence[Item], held_out: Sequence[Item], rows: dict[str, Any]
 ) -> Run:
-    plan, outcome, reference = Plan(method, len(items)), loop.Outcome(), None
+    plan, outcome, reference = _plan(method, items), loop.Outcome(), None
     # Before the policy is loaded, so that the two are never in memory together.
     if other := setup.load_named_reference(method):
         with other.engaged():
@@ -51,12 +55,16 @@ def _offline(
 
 
 def _online(
-    method: OnlineMethod, setup: Setup, prompts: list[Item], held_out: list[Item], rows: dict[str, Any]
+    method: OnlineMethod,
+    setup: Setup,
+    prompts: Sequence[Item],
+    held_out: Sequence[Item],
+    rows: dict[str, Any],
 ) -> Run:
     examples = [prompt.example for prompt in (*prompts, *held_out)]
     panel = Panel(method, setup.columns, examples, method.replies_per_prompt)
-    reference, outcome = setup.load_named_reference(method), loop.Outcome()
-    with closing(Rig(setup, method, Plan(method, len(prompts)))) as rig:
+    plan, reference, outcome = _plan(method, prompts), setup.load_named_reference(method), loop.Outcome()
+    with closing(Rig(setup, method, plan)) as rig:
         reinforcer = Reinforcer(rig, method, reference)
         loop.train(
             OnlineCourse(reinforcer, panel, prompts, held_out), rig, outcome, evaluating=bool(held_out)
@@ -65,13 +73,20 @@ def _online(
         return rig.save(rows | outcome.as_dict() | reinforcer.account() | {"reward_inputs": panel.noted})
 
 
-def _encode(method: Method, setup: Setup, split: Split, *, training: bool) -> list[Item]:
+def _encode(method: Method, setup: Setup, split: Split, *, training: bool) -> Sequence[Item]:
     feeder, ledger = setup.blueprint.feeder, split.ledger
+    items: Sequence[Item]
     if isinstance(method, OnlineMethod):
         items = encode_prompts(split.examples, ledger, feeder, method, method.seed)
     else:
-        selected = [method.select(example, ledger) for example in split.examples]
-        examples = [example for example in selected if example is not None]
-        items = feeder.encode(examples, ledger, drop_overlong=method.overlong == "drop", training=training)
+        assert isinstance(split.examples, Lazy)
+        settings = {"drop_overlong": method.overlong == "drop", "training": training}
+        items = tokenised(
+            split.examples, ledger, feeder, method.select, method.select.__qualname__, **settings
+        )
     ledger.report("train" if training else "eval")
-    return method.arrange(items, feeder)
+    return method.arrange(items if training else list(items), feeder)
+
+
+def _plan(method: Method, items: Sequence[Item]) -> Plan:
+    return Plan(method, len(items), Mixture.of((item.example.stratum for item in items), method))

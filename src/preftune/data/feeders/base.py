@@ -1,12 +1,13 @@
 """Examples in, token trees out. The subclasses decide what each kind of model sees."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
 from preftune.data import transcripts
-from preftune.data.columns import column_value
+from preftune.data.cells import column_value
 from preftune.data.examples import Example, Text
 from preftune.data.feeding import Feeding
 from preftune.data.ledger import Ledger
@@ -24,25 +25,29 @@ class Drop(Exception):
 class Feeder(ABC):
     templates_strings = False
     """Whether plain strings go through a chat template."""
+    manner: tuple[object, ...]
+    """What its tokens depend on, besides its vocabulary and its feeding."""
 
     def __init__(self, vocabulary: Vocabulary, feeding: Feeding) -> None:
         self.vocabulary, self.feeding = vocabulary, feeding
 
-    def encode(
+    def encode(self, examples: Iterable[Example], ledger: Ledger, **settings: Any) -> list[Item]:
+        return list(self.stream(examples, ledger, **settings))
+
+    def stream(
         self,
-        examples: list[Example],
+        examples: Iterable[Example],
         ledger: Ledger,
         *,
         drop_overlong: bool = False,
         training: bool = False,
         reply_budget: int = 0,
-    ) -> list[Item]:
+    ) -> Iterator[Item]:
         """Outside `training`, rows that could teach nothing are kept: an equal pair is a tie.
 
         With a `reply_budget`, each is a prompt that leaves so much room. Its branch leads up to the reply.
         """
         spelling = SpellingCheck(self.vocabulary.unknown_id)
-        items = []
         for example in examples:
             notes = _oddities(example)
             with ledger.reading(example.row):
@@ -57,12 +62,11 @@ class Feeder(ABC):
                         example.row, "overlong" if drop_overlong and str(drop) == "no_room" else str(drop)
                     )
                     continue
-                items.append(item)
                 for note in sorted(notes):
                     ledger.note(example.row, note)
+                yield item
         spelling.conclude(ledger)
         ledger.require_rows()
-        return items
 
     def encode_one(self, example: Example, notes: set[str], reply_budget: int = 0) -> Item:
         """For a row that cannot be left out."""

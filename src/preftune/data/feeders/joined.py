@@ -20,7 +20,7 @@ from preftune.kinds import Family, Role
 class JoinedFeeder(Feeder):
     def __init__(self, vocabulary: Vocabulary, feeding: Feeding, family: Family, role: Role) -> None:
         super().__init__(vocabulary, feeding)
-        self._family, self._role = family, role
+        self._family, self._role = self.manner = family, role
         tokenizer, self._template = vocabulary.tokenizer, None
         if tokenizer.chat_template and family == "decoder":
             self._template = ChatTemplate(tokenizer, feeding.chat_template_kwargs, vocabulary.end_ids)

@@ -61,7 +61,7 @@ class JudgeFeeder(Feeder):
         assert feeding.judge_template
         assert feeding.judge_labels
         self._framer, self.form = framer, Form.of(feeding.judge_template)
-        self._opening = vocabulary.opening
+        self._opening, self.manner = vocabulary.opening, ("judge", framer and framer.decoder_start)
         lead = ""
         if framer is None:
             self.templates_strings = bool(vocabulary.tokenizer.chat_template) and feeding.strings_as_turns

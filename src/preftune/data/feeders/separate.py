@@ -20,7 +20,7 @@ class SeparateFeeder(Feeder):
 
     def __init__(self, vocabulary: Vocabulary, feeding: Feeding, framer: Framer) -> None:
         super().__init__(vocabulary, feeding)
-        self._framer = framer
+        self._framer, self.manner = framer, ("separate", framer.decoder_start)
 
     def graft(self, tree: Tree, answer: Tokens) -> Tree:
         return Tree(tree.prefix, (answer,))

@@ -1,0 +1,66 @@
+"""What `check` found, for a person."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from preftune.console import count, printable
+from preftune.data.findings import REMARKS
+from preftune.data.ledger import DROPS, NOTES
+
+Figures = dict[str, Any]
+
+_PLACES_SHOWN = 5
+
+
+def check_report(report: Figures) -> str:
+    blocks = ["\n".join(_of_split(split, report["source"])) for split in (report, *report["other_splits"])]
+    if report.get("preview"):
+        blocks += [
+            "As the model reads them, with the scored tokens in ⟦brackets⟧:",
+            *map(_of_row, report["preview"]),
+        ]
+    return printable("\n\n".join(blocks))
+
+
+def _of_split(split: Figures, first: str) -> Iterator[str]:
+    if "unreadable" in split:
+        yield f"{split['source']}: cannot be read the same way: {split['unreadable']}"
+        return
+    rows = split["rows"]
+    yield f"{split['source']}: {split['layout']}"
+    usable = f"{rows['used']:,} usable, as {split['kind']}"
+    yield f"  {count(rows['read'], 'row')} read; {usable}; {count(split['prompts'], 'prompt')}"
+    if labels := split.get("labels"):
+        yield f"  {labels['good']:,} good and {labels['bad']:,} bad"
+    if "length_baseline" in split:
+        yield f"  the longer answer wins {split['length_baseline']:.1%} of the pairs"
+    for name, lengths in split.get("tokens", {}).items():
+        shown = "median {median:,}, 90% within {p90:,}, 99% within {p99:,}, longest {longest:,}".format(
+            **lengths
+        )
+        limit = f"; --max_length is {split['max_length']:,}" if name == "row" else ""
+        yield f"  tokens of each {name}, uncut: {shown}{limit}"
+    if unknown := rows["unknown_tokens"]:
+        yield "  unknown tokens: " + ", ".join(
+            f"{group} {100 * share:.3g}%" for group, share in unknown.items()
+        )
+    found = [(f"dropped: {DROPS[reason]}", own) for reason, own in split["dropped"].items()]
+    found += [
+        (f"kept: {NOTES[reason]}", own) for reason, own in split["noted"].items() if reason != "empty_answer"
+    ]
+    remarks = REMARKS | {"shared_prompts": f"the prompt is also in {first}"}
+    found += [(f"kept: {text}", split[name]) for name, text in remarks.items() if name in split]
+    for text, own in found:
+        if own["count"]:
+            yield f"  {own['count']:,} {text}"
+            yield from (f"      {place}" for place in own["where"][:_PLACES_SHOWN])
+            if (more := own["count"] - _PLACES_SHOWN) > 0:
+                yield f"      and {more:,} more; see --json"
+
+
+def _of_row(row: Figures) -> str:
+    lines = [row["where"]]
+    for name in (name for name in row if name != "where"):
+        text = "".join(f"⟦{part['text']}⟧" if part["scored"] else part["text"] for part in row[name])
+        lines.append(f"  {name + ':':10}" + text.replace("\n", "\n" + " " * 12))
+    return "\n".join(lines)

@@ -1,0 +1,44 @@
+"""`convert`."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from preftune.commands.rows import RowOutput
+from preftune.data.cells import column_value
+from preftune.data.examples import Demonstration, Example, Labelled, Pair
+from preftune.data.recognition import wanted_as
+from preftune.data.splits import sources_of
+from preftune.data.stream import Stream
+from preftune.errors import PreftuneError
+from preftune.options.checking import ConvertOptions
+from preftune.options.inference import RowOutputOptions
+
+
+def main(options: ConvertOptions) -> Iterator[dict[str, Any]]:
+    output = RowOutput(RowOutputOptions(output=options.output))
+    parts = [source.part(options.split or source.only_split, "--split") for source in sources_of(options)]
+    stream = Stream(parts, options, wanted_as(options.to), None)
+    for column in options.keep_columns or []:
+        if not stream.has_column(column):
+            raise PreftuneError(f"{stream.ledger.source} has no column {column}.", "Correct --keep_columns.")
+    rows = (_plain_row(example, options.keep_columns or []) for example in stream.examples())
+    yield from output.write_whole(rows)
+    stream.ledger.report("data")
+
+
+def _plain_row(example: Example, others: list[str]) -> dict[str, Any]:
+    row: dict[str, Any] = {"prompt": example.prompt}
+    if isinstance(example, Pair):
+        row |= {"chosen": example.chosen, "rejected": example.rejected}
+        row |= {"margin": example.margin} if example.margin else {}
+    elif isinstance(example, Labelled):
+        row |= {"completion": example.completion, "label": example.good}
+    elif isinstance(example, Demonstration) and example.scope == "conversation":
+        row = {"messages": [*example.prompt, *example.completion]}
+    elif isinstance(example, Demonstration):
+        whole = example.scope == "document"
+        row = {"text": example.completion} if whole else row | {"completion": example.completion}
+    row |= {"tools": example.tools} if example.tools else {}
+    if clashes := row.keys() & set(others):
+        raise PreftuneError(f"--keep_columns names {min(clashes)}, which is written anyway.", "Remove it.")
+    return row | {name: column_value(example.row, name) for name in others}

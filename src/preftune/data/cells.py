@@ -1,0 +1,89 @@
+"""Values as a row holds them: under any spelling of their name, nested, or written as text."""
+
+import ast
+import io
+import json
+import math
+import re
+import tokenize
+import warnings
+from functools import lru_cache
+from itertools import pairwise
+from typing import Any
+
+from preftune.console import quote
+from preftune.data.examples import Row
+from preftune.data.files.rows import excess_of, too_deep
+from preftune.errors import BadRow
+
+MESSAGES_AS_TEXT = re.compile(r"""\s*(\[\s*)?\{\s*["'](role|content|from|value)["']\s*:""")
+
+
+@lru_cache(maxsize=4096)
+def plain(column: object) -> str:
+    """Letter case and stray spaces in a header mean nothing."""
+    return " ".join(str(column).replace("\ufeff", "").split()).lower()
+
+
+def column_value(row: Row, path: str) -> Any:
+    """`info.post` is a field of a field, `answers.0` an item, and `answers.text` that field of every item."""
+    return _within(row.values, plain(path))
+
+
+def _within(value: Any, path: str) -> Any:
+    value = (
+        unpacked(path, value)
+        if isinstance(value, str) and value.lstrip()[:1] in ("[", "{")
+        else native(value)
+    )
+    if isinstance(value, dict):
+        for key, inner in value.items():
+            if plain(key) == path:
+                return native(inner)
+        for key, inner in value.items():
+            if path.startswith(f"{plain(key)}."):
+                return _within(inner, path.removeprefix(f"{plain(key)}."))
+    elif isinstance(value, list | tuple):
+        first, dot, rest = path.partition(".")
+        if not re.fullmatch(r"-?[0-9]{1,9}", first):
+            return [_within(item, path) for item in value]
+        if -len(value) <= int(first) < len(value):
+            return _within(value[int(first)], rest) if dot else native(value[int(first)])
+    return None
+
+
+def native(value: Any) -> Any:
+    """A data frame holds arrays for lists, and NaN for nothing."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    return None if isinstance(value, float) and math.isnan(value) else value
+
+
+def is_blank(value: Any) -> bool:
+    return value is None or (not value.strip() if isinstance(value, str) else value in ([], (), {}))
+
+
+def unpacked(name: str, value: Any) -> Any:
+    """A list or an object from its JSON or Python text. Anything else stays as it is."""
+    if not isinstance(value, str) or value.lstrip()[:1] not in ("[", "{"):
+        return value
+    for parse in (json.loads, _python_literal):
+        try:
+            parsed = parse(value.strip())
+        except (RecursionError, MemoryError):
+            raise too_deep() from None
+        except (ValueError, SyntaxError, TypeError):
+            continue
+        if excess := excess_of([parsed]):
+            raise excess
+        return parsed
+    raise BadRow(f"{name} looks like a list, but is not valid JSON: {quote(value)}.", "Correct it")
+
+
+def _python_literal(text: str) -> Any:
+    with warnings.catch_warnings(action="ignore"):  # about unknown escapes
+        value = ast.literal_eval(text)
+    if re.search(r"""["']\s+["']""", text):  # NumPy prints no commas, and Python would join the strings
+        kinds = [token.type for token in tokenize.generate_tokens(io.StringIO(text).readline)]
+        if (tokenize.STRING, tokenize.STRING) in pairwise(kind for kind in kinds if kind != tokenize.NL):
+            raise ValueError(text)
+    return value

@@ -1,0 +1,117 @@
+"""What looks wrong with some examples, found in one pass and a few numbers for each."""
+
+import json
+from array import array
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from xxhash import xxh3_64_intdigest
+
+from preftune.console import count
+from preftune.data.examples import Example, Labelled, Pair, Text
+from preftune.data.feeders.base import calls_tools
+from preftune.data.transcripts import last_reply
+
+Figures = dict[str, Any]
+
+MOST_PLACES = 1000
+REMARKS = {
+    "duplicates": "the same as an earlier row",
+    "reversed": "also there with the opposite verdict",
+    "empty_answers": "an answer is empty",
+}
+
+
+def listing(places: list[str]) -> Figures:
+    return {"count": len(places), "where": places[:MOST_PLACES]}
+
+
+def _number(text: Text) -> int:
+    spelt = text.strip() if isinstance(text, str) else json.dumps(text, sort_keys=True)
+    return xxh3_64_intdigest(spelt.encode()) >> 1 if spelt else 0
+
+
+class Findings:
+    def __init__(self) -> None:
+        self.forms: set[type] = set()
+        self._places: list[str] = []
+        self._prompts, self._contents, self._opposites = array("q"), array("q"), array("q")
+        self._empty: list[str] = []
+        self._pairs = self._longer = 0
+        self._labels = [0, 0]
+
+    def watching(self, examples: Iterable[Example]) -> Iterator[Example]:
+        for example in examples:
+            self._see(example)
+            yield example
+
+    def _see(self, example: Example) -> None:
+        where, prompt, answers = example.row.where, _number(example.prompt), [*map(_number, example.answers)]
+        lengths = [len(last_reply(example.prompt, answer)) for answer in example.answers]
+        content = opposite = hash((prompt, *answers))
+        if isinstance(example, Pair):
+            opposite = hash((prompt, *answers[::-1]))
+            self._pairs, self._longer = self._pairs + 1, self._longer + (lengths[0] > lengths[1])
+        elif isinstance(example, Labelled):
+            content, opposite = (hash((content, good)) for good in (example.good, not example.good))
+            self._labels[example.good] += 1
+        if any(
+            not size and not calls_tools(text) for size, text in zip(lengths, example.answers, strict=True)
+        ):
+            self._empty.append(where)
+        self.forms.add(type(example.prompt))
+        self._places.append(where)
+        self._prompts.append(prompt)
+        self._contents.append(content)
+        self._opposites.append(opposite)
+
+    @property
+    def prompts(self) -> NDArray[np.int64]:
+        """A hash of each prompt, or 0 where there is none."""
+        return np.asarray(self._prompts)
+
+    @property
+    def latest_prompt(self) -> int:
+        return self._prompts[-1]
+
+    def sharing_prompts_with(self, other: NDArray[np.int64]) -> list[str]:
+        return self._where(shared_prompts(self.prompts, other))
+
+    def figures(self) -> Figures:
+        contents, opposites = np.asarray(self._contents), np.asarray(self._opposites)
+        repeated = np.ones(len(contents), dtype=bool)
+        repeated[np.unique(contents, return_index=True)[1]] = False
+        figures: Figures = {
+            "prompts": int(np.count_nonzero(np.unique(self.prompts))),
+            "duplicates": listing(self._where(repeated)),
+            "reversed": listing(self._where(np.isin(opposites, contents) & (opposites != contents))),
+            "empty_answers": listing(self._empty),
+        }
+        if self._pairs:
+            figures["length_baseline"] = self._longer / self._pairs
+        if any(self._labels):
+            figures["labels"] = {"good": self._labels[True], "bad": self._labels[False]}
+        return figures
+
+    def _where(self, marked: NDArray[np.bool_]) -> list[str]:
+        return [self._places[index] for index in np.flatnonzero(marked)]
+
+
+def shared_prompts(own: NDArray[np.int64], other: NDArray[np.int64]) -> NDArray[np.bool_]:
+    return np.isin(own, other) & (own != 0)
+
+
+def in_short(figures: Figures) -> str:
+    """What the ledger of a run does not go on to say."""
+    parts = [
+        f"{count(found['count'], 'row')} {REMARKS[name]} (first: {found['where'][0]})"
+        for name in ("duplicates", "reversed")
+        if (found := figures[name])["count"]
+    ]
+    if "length_baseline" in figures:
+        parts.insert(
+            0, f"the longer answer is the chosen one in {figures['length_baseline']:.0%} of the pairs"
+        )
+    return "\n".join(parts)

@@ -1,0 +1,100 @@
+"""Put a prompt together from its fields, and part it from answers that repeat it."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from preftune.console import quote
+from preftune.data import transcripts
+from preftune.data.cells import is_blank
+from preftune.data.examples import Message, Text, content_of
+from preftune.data.fields import read_list, read_text
+from preftune.errors import BadRow
+
+
+def asked(fields: dict[str, Any]) -> Text:
+    """Where the data has a system turn or a history at all, every prompt is made of messages."""
+    prompt = read_text("prompt", fields.get("prompt", ""))
+    if not is_blank(fields.get("input")):
+        prompt = f"{_string('prompt', prompt)}\n{_string('input', fields['input'])}"
+    if "system" not in fields and "history" not in fields:
+        return prompt
+    turns = _earlier_turns(fields.get("history")) + (_as_turn(prompt, "user") if prompt else [])
+    if is_blank(fields.get("system")):
+        return turns
+    system = _as_turn(_string("system", fields["system"]), "system")
+    return turns if turns[:1] == system else system + turns
+
+
+def _string(name: str, value: Any) -> str:
+    text = read_text(name, value)
+    if not isinstance(text, str):
+        raise BadRow(f"{name} is a list, where text is needed.", "Make it text")
+    return text
+
+
+def _earlier_turns(history: Any) -> list[Message]:
+    """Messages, or Alpaca's pairs of a question and its answer."""
+    turns = []
+    for entry in [] if is_blank(history) else read_list("history", history):
+        if isinstance(entry, list | tuple) and len(entry) == 2:
+            entry = [{"role": "user", "content": entry[0]}, {"role": "assistant", "content": entry[1]}]
+        if isinstance(entry, str):
+            raise BadRow(
+                f"history holds {quote(entry)}.", "Give it messages, or pairs of question and answer"
+            )
+        turns += _as_turn(read_text("history", entry), "user")
+    return turns
+
+
+def parted(prompt: Text, given: dict[str, Any]) -> tuple[Text, list[Text]]:
+    """From answers by name. The result is all strings or all messages, and whole transcripts are parted."""
+    names, answers = list(given), [read_text(name, value) for name, value in given.items()]
+    strings = [answer for answer in answers if isinstance(answer, str)]
+    if len(strings) == len(answers) and (isinstance(prompt, str) or not prompt):
+        if prompt and not all(_repeats(prompt, answer) for answer in strings):
+            return prompt, answers
+        prompt, strings = transcripts.split_shared(*strings)
+        return prompt, list(strings)
+
+    context = _as_turn(prompt, "user") if prompt else []
+    replies = [_as_turn(answer, "assistant") for answer in answers]
+    repeated = all(_repeats(context, reply) for reply in replies)
+    if repeated:
+        context = [turn for turn in context if turn["role"] == "system" and turn not in replies[0]]
+    replies = [context + reply for reply in replies]
+    for name, conversation in zip(names, replies, strict=True):
+        if not conversation or conversation[-1]["role"] != "assistant":
+            raise BadRow(f"{name} does not end in an assistant turn.", "Add the answer")
+    shared = len(context) if len(names) == 1 and not repeated else _shared_turns(replies)
+    return replies[0][:shared], [conversation[shared:] for conversation in replies]
+
+
+def _repeats(prompt: Text, answer: Text) -> bool:
+    """Whether the answer is a whole dialogue that already holds the prompt."""
+    if isinstance(prompt, str) and isinstance(answer, str):
+        return prompt.strip() in answer and bool(transcripts.find_turns(answer))
+    turns = _as_turn(answer, "assistant")
+    return (
+        bool(turns)
+        and turns[0]["role"] != "assistant"
+        and _questions(_as_turn(prompt, "user")) <= _questions(turns)
+    )
+
+
+def _questions(turns: list[Message]) -> set[str]:
+    return {content_of(turn).strip() for turn in turns if turn["role"] == "user"}
+
+
+def _as_turn(text: Text, role: str) -> list[Message]:
+    return [{"role": role, "content": text}] if isinstance(text, str) else text
+
+
+def _shared_turns(conversations: list[list[Message]]) -> int:
+    """How many turns the conversations begin with in common. Each keeps its last turn."""
+    heads: Iterable[tuple[Message, ...]] = zip(*(turns[:-1] for turns in conversations), strict=False)
+    shared = 0
+    for turns in heads:
+        if any(turn != turns[0] for turn in turns):
+            break
+        shared += 1
+    return shared

@@ -1,0 +1,68 @@
+"""One split of all the sources, as one stream of examples of one kind."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from preftune.data.cells import plain
+from preftune.data.columns import Columns, root_of
+from preftune.data.examples import Demonstration, Example, Labelled, Pair, Row
+from preftune.data.ledger import Ledger
+from preftune.data.reading import Reader, survey_of
+from preftune.data.recognition import Wanted
+from preftune.data.sources import Part
+from preftune.data.survey import Survey
+from preftune.errors import PreftuneError
+from preftune.options.reading import ReadOptions
+
+
+class Stream:
+    """Making it settles how the rows are read. `saved` is how the model's run read its own."""
+
+    def __init__(
+        self, parts: list[Part], options: ReadOptions, wanted: Wanted, saved: Columns | None
+    ) -> None:
+        self.ledger = ledger = Ledger(" + ".join(part.label for part in parts), options.skip_bad_rows)
+        surveys = [survey_of(part, options, saved, ledger) for part in parts]
+        present = list(dict.fromkeys(column for survey in surveys for column in survey.headers))
+        self.columns = columns = Columns.of(options, saved, present)
+        if columns.exceeds(options):
+            ledger.remark("note", f"reading {ledger.source} as the model was trained: {columns}")
+        columns.require_in(present, surveys[0].where)
+        self.rows = sum(survey.count for survey in surveys)
+        self._readers = [
+            Reader(part.label, survey, _as_far_as_present(columns, survey), wanted, options, ledger)
+            for part, survey in zip(parts, surveys, strict=True)
+        ]
+        kinds = {reader.conversion(wanted.kinds).kind for reader in self._readers}
+        # Each of these can be made of the ones after it.
+        self.kind = next(kind for kind in (Example, Demonstration, Labelled, Pair, *kinds) if kind in kinds)
+        if self.kind is Example and kinds & {Demonstration, Labelled, Pair}:
+            raise PreftuneError(f"some of {ledger.source} has prompts alone.", "Take the sources one by one.")
+        self._target = (self.kind,) if len(kinds) > 1 and self.kind is not Example else wanted.kinds
+
+    @property
+    def layout(self) -> str:
+        return " + ".join(dict.fromkeys(reader.name for reader in self._readers))
+
+    def has_column(self, path: str) -> bool:
+        return any(root_of(plain(path), reader.survey.headers) for reader in self._readers)
+
+    def examples(self, stratum_column: str | None = None, rows: list[Row] | None = None) -> Iterator[Example]:
+        """Every row that is read is added to `rows`."""
+        for reader in self._readers:
+            own = reader.survey.rows()
+            if rows is not None:
+                rows += (own := list(own))
+            yield from reader.conversion(self._target)(reader.examples(own, stratum_column))
+        self.ledger.require_rows()
+
+
+def _as_far_as_present(columns: Columns, survey: Survey) -> Columns:
+    """Of several sources, each may have only some of the columns that are named."""
+    names = {name: path for name, path in columns.names.items() if root_of(plain(path), survey.headers)}
+    for path in map(plain, names.values()):
+        if path not in survey.headers and not survey.profile(path).shapes:
+            raise PreftuneError(
+                f"{survey.where}: --columns names {path}, which no row has.", "Correct --columns."
+            )
+    return replace(columns, names=names)

@@ -1,0 +1,105 @@
+"""A first pass over the rows: which columns there are, and what they hold."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from preftune.data.cells import MESSAGES_AS_TEXT, column_value, is_blank, native, plain, unpacked
+from preftune.data.examples import Row
+from preftune.errors import BadRow
+
+Shape = Literal["text", "messages as text", "list as text", "list", "object", "number"]
+
+_MOST_WORDS = 1000
+
+
+@dataclass
+class Profile:
+    """Of a column's values that are not blank."""
+
+    shapes: Counter[Shape] = field(default_factory=Counter)
+    first: Any = None
+
+    def add(self, value: Any) -> None:
+        if not is_blank(value):
+            if not self.shapes:
+                self.first = value
+            self.shapes[_shape(value)] += 1
+
+    def mostly(self, *shapes: Shape) -> bool:
+        """The majority decides, since a single answer may just quote a list."""
+        return sum(self.shapes[shape] for shape in shapes) > self.shapes.total() / 2
+
+    @property
+    def example(self) -> Any:
+        """The first value, out of its text if most are lists written so."""
+        with suppress(BadRow):
+            if self.mostly("messages as text", "list as text"):
+                return unpacked("", self.first)
+        return self.first
+
+
+def _shape(value: Any) -> Shape:
+    if not isinstance(value, str):
+        return (
+            "list" if isinstance(value, list | tuple) else "object" if isinstance(value, dict) else "number"
+        )
+    if MESSAGES_AS_TEXT.match(value):
+        return "messages as text"
+    return "list as text" if value.lstrip()[0] == "[" and value.rstrip()[-1] == "]" else "text"
+
+
+class Survey:
+    """`rows` starts a new pass each time. Questions about nested fields and verdicts take one more each."""
+
+    def __init__(self, rows: Callable[[], Iterable[Row]], on_damage: Callable[[Row], None]) -> None:
+        self.rows = rows
+        self.count, self.where, self.tabular = 0, "", False
+        self.headers: dict[str, str] = {}
+        """For each column, how it was first spelt."""
+        self.clashes: dict[str, str] = {}
+        """For a column that a row has in two spellings, the first such row."""
+        self._profiles: dict[str, Profile] = {}
+        self._values: dict[str, Counter[Any]] = {}
+        for row in rows():
+            self.count += 1
+            if row.damage:
+                on_damage(row)
+            else:
+                self._add(row)
+
+    def _add(self, row: Row) -> None:
+        self.where, self.tabular = self.where or row.where, self.tabular or row.tabular
+        seen = set()
+        for header, value in row.values.items():
+            name = plain(header)
+            if name not in self.headers:
+                self.headers[name], self._profiles[name] = str(header), Profile()
+            if name in seen:
+                self.clashes.setdefault(name, row.where)
+            seen.add(name)
+            self._profiles[name].add(native(value))
+
+    def profile(self, path: str) -> Profile:
+        if path not in self._profiles:
+            self._profiles[path] = Profile()
+            for value in self.column(path):
+                self._profiles[path].add(value)
+        return self._profiles[path]
+
+    def values(self, path: str) -> Counter[str]:
+        """How often each occurs, as text. Of a column with many, the first thousand."""
+        if path not in self._values:
+            counts = self._values[path] = Counter()
+            for text in map(str, self.column(path)):
+                if text in counts or len(counts) < _MOST_WORDS:
+                    counts[text] += 1
+        return self._values[path]
+
+    def column(self, path: str) -> Iterator[Any]:
+        for row in self.rows():
+            with suppress(BadRow):  # the pass that reads the row reports it
+                if not is_blank(value := column_value(row, path)):
+                    yield value
