@@ -290,3 +290,47 @@ def test_a_bad_row_leaves_no_half_written_file(tmp_path):
     with pytest.raises(PreftuneError, match="line 2"):
         convert(data, output="out.jsonl")
     assert [path.name for path in tmp_path.iterdir()] == ["a.jsonl"]
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [
+            {"prompt": Q, "responses": [BAD, FAIR, GOOD], "labels": [0, 0, 1]},
+            {"prompt": Q, "responses": [BAD, GOOD], "labels": [0, 0]},
+        ],
+        [{"prompt": Q, "response_1": BAD, "response_2": GOOD, "chosen": 2, "rejected": 1}],
+        marked({"quality_rank_a": 1, "quality_rank_b": 2}),
+        marked({"ranking": "A > B"}),
+        [{"prompt": Q, "answers": [{"text": BAD, "votes": 1}, {"text": GOOD, "votes": 7}]}],
+        [{"prompt": Q, "response": text, "rating": n} for text, n in ((BAD, 5), (BAD, 1), (GOOD, 4))],
+        [
+            {"prompt": p, "response": text, "rating": n}
+            for p, text, n in ((Q, GOOD, 5), (Q, BAD, 1), ("", "x", 1), ("", "y", 2))
+        ],
+        [PAIR | {"system": "gpt-4", "input": "x", "history": [["a", "b"]]}],
+    ],
+)
+def test_rows_that_invite_a_misreading(rows):
+    assert [(row["prompt"], row["chosen"]) for row in convert(rows, to="pairs")] == [(Q, GOOD)]
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"prompt": Q, "responses": [BAD, GOOD, FAIR], "votes": [1, 3, 1]}, "a number for each answer"),
+        ({"prompt": Q, "responses": [BAD, GOOD], "marks": [1, 3]}, "nothing says which is better"),
+        ({"prompt": Q, "gpt4": BAD, "claude": GOOD, "winner": "claude", "loser": "gpt4"}, "no column named"),
+        ({"Customer message": Q, "A": GOOD, "B": BAD, "Winner": "A"}, "no prompt column"),
+    ],
+)
+def test_rows_that_cannot_be_told_stop(row, message):
+    with pytest.raises(PreftuneError, match=message):
+        convert([row], to="pairs")
+
+
+def test_answers_about_different_documents_are_not_paired_and_json_answers_stay_text():
+    with pytest.raises(PreftuneError, match="no prompt with both"):
+        convert([{"prompt": Q, "input": f"Text {n}", "response": f"Sum {n}", "rating": n} for n in (2, 5)])
+    structured = [PAIR | {"chosen": '{"value": 3}', "rejected": '{"role": "admin"}'}]
+    assert convert(structured) == structured

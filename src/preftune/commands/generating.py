@@ -9,7 +9,8 @@ from preftune.commands.rows import RowOutput
 from preftune.console import count, say
 from preftune.data.cells import column_value
 from preftune.data.examples import Example, Opening, Row
-from preftune.data.splits import Split, inference_split
+from preftune.data.split import Split
+from preftune.data.splits import inference_split
 from preftune.models.record import saved_columns
 from preftune.options.inference import GenerateOptions
 from preftune.progress import progress

@@ -16,7 +16,10 @@ from preftune.data.examples import Row
 from preftune.data.files.rows import excess_of, too_deep
 from preftune.errors import BadRow
 
-MESSAGES_AS_TEXT = re.compile(r"""\s*(\[\s*)?\{\s*["'](role|content|from|value)["']\s*:""")
+MESSAGES_AS_TEXT = re.compile(
+    r"""\s*\[\s*\{\s*["'](role|content)["']\s*:"""
+    r"""|\s*(\[\s*)?\{\s*["']from["']\s*:\s*["']\w+["'],\s*["']value["']\s*:"""
+)
 
 
 @lru_cache(maxsize=4096)

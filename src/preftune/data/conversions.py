@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import combinations
+from statistics import fmean, median
 
 from preftune.data.examples import Demonstration, Example, Kinds, Labelled, Pair, Rated, Row, recast
 from preftune.data.layouts import Layout
@@ -98,22 +99,27 @@ class Conversion:
         in_turns = labelled and self._pairing != "all"
         rule = "good and bad answers are matched up, the rarer taking turns" if in_turns else ""
         self._rule(f"among the rows with one prompt, {rule or _PAIRINGS[self._pairing]}; see --pairing")
-        groups = defaultdict(list)
+        groups: dict[tuple[str, ...], dict[str, list[Example]]] = defaultdict(lambda: defaultdict(list))
         for example in examples:
-            groups[str(example.prompt), str(example.tools), example.stratum].append(example)
+            # A blank prompt is more likely a merged cell than one question.
+            prompt = str(example.prompt) if example.prompt else example.row.where
+            groups[prompt, str(example.tools), example.stratum][str(example.answers)].append(example)
         made = 0
         for group in groups.values():
-            scores = [
-                e.scores[0] if isinstance(e, Rated) else isinstance(e, Labelled) and e.good for e in group
-            ]
+            answers = list(group.values())
+            if any(len(same) > 1 for same in answers):
+                self._rule(
+                    "an answer that was rated more than once gets its mean score, or its majority's label"
+                )
+            scores = [_consensus(same) for same in answers]
             matches = taking_turns(scores) if in_turns else self._matches(scores)
             used = {place for match in matches for place in match}
-            for place in set(range(len(group))) - used:
-                alike = len(group) > 1 and not matches and not labelled
-                self._ledger.drop(group[place].row, "tie" if alike else "unmatched")
-            self._ledger.added += len(matches) - len(used)
+            reason = "tie" if len(answers) > 1 and not matches and not labelled else "unmatched"
+            for example in (e for place, same in enumerate(answers) if place not in used for e in same):
+                self._ledger.drop(example.row, reason)
+            self._ledger.added += len(matches) - sum(len(answers[place]) for place in used)
             made += len(matches)
-            yield from (_pair_of(group[better], group[worse]) for better, worse in matches)
+            yield from (_pair_of(answers[better][0], answers[worse][0]) for better, worse in matches)
         if groups and not made:
             raise PreftuneError(
                 f"{self._ledger.source} has no prompt with both a better and a worse answer to pair.",
@@ -135,6 +141,13 @@ class Conversion:
                 self._ledger.drop(example.row, "bad_label")
             else:
                 yield recast(Demonstration, example, completion=example.answers[0])
+
+
+def _consensus(same: list[Example]) -> float:
+    """Of labels, 1 or 0; ½ if they are evenly split."""
+    if labels := [example.good for example in same if isinstance(example, Labelled)]:
+        return median(map(float, labels))
+    return fmean(example.scores[0] for example in same if isinstance(example, Rated))
 
 
 def _pair_of(better: Example, worse: Example) -> Pair:

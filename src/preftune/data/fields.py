@@ -118,14 +118,14 @@ def _read_message(name: str, message: Any) -> Message:
             "Use system, user, assistant or tool",
         )
     calls = read_tool_calls(message.get("tool_calls"))
-    content = _joined_parts(native(message.get("content")))
+    content = _joined_parts(native(message.get("content", message.get("text"))))
     if content is None and calls:
         content = ""
     if not isinstance(content, str):
         raise BadRow(f"{name} has a turn whose content is {quote(content)}, not text.", _MESSAGE_FORM)
     turn: Message = {"role": role, "content": _checked(name, content)}
     if message.keys() - turn.keys():
-        others = {key: value for key, value in message.items() if key not in (*turn, "tool_calls")}
+        others = {key: value for key, value in message.items() if key not in (*turn, "text", "tool_calls")}
         turn |= in_one_form(others) | ({"tool_calls": calls} if calls else {})
     return turn
 

@@ -1,5 +1,6 @@
 """Find the column, or the columns, for each field of a layout."""
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
@@ -120,6 +121,12 @@ class Finder:
     def _filled(self, columns: list[str]) -> Iterator[str]:
         return (column for column in columns if self._example(column) is not None)
 
+    def _is_plain(self, found: Found) -> bool:
+        """Under its own names, or those given, a plain layout is all that the model is to see."""
+        own = [name for name, place in found.places.items() if place == name or self.is_named(name)]
+        answered = {"chosen", "completion", "messages"} & set(own)
+        return bool(answered) and ("prompt" in own or "prompt" not in found.places)
+
     def _whole_dialogues(self, found: Found) -> bool:
         answer = next((self._example(found.places[n]) for n in _ANSWER_FIELDS if n in found.places), None)
         if isinstance(answer, str):
@@ -130,30 +137,42 @@ class Finder:
         if self._whole_dialogues(found):
             yield from (column for column in self._called("prompt") if column == "prompt")
             return
-        yield from self._called("prompt")
+        for column in self._called("prompt"):  # a one-word context is more likely a tag
+            if column not in ("context", "post") or not str(self._example(column)).isidentifier():
+                yield column
         for column in self._called("messages"):
             if found.places and _role(self._example(column), -1) not in (None, "assistant", "gpt"):
                 yield column
 
     def _for_input(self, found: Found) -> Iterator[Place]:
-        """Alpaca's and Dolly's second half of an instruction."""
-        if found.places.get("prompt") == "instruction":
+        """The document that an instruction is about."""
+        if isinstance(self._example(found.places.get("prompt") or "prompt"), str) and not self._is_plain(
+            found
+        ):
             yield from self._filled(self._called("input"))
 
     def _for_system(self, found: Found) -> Iterator[Place]:
         answer = next((self._example(found.places[n]) for n in _ANSWER_FIELDS if n in found.places), None)
-        if not (isinstance(answer, str) and transcripts.find_turns(answer)):
+        if not (isinstance(answer, str) and transcripts.find_turns(answer)) and not self._is_plain(found):
             yield from self._filled(self._called("system"))
 
     def _for_history(self, found: Found) -> Iterator[Place]:
         for column in self._called("history"):
-            if isinstance(turns := self._example(column), list) and turns:
+            if isinstance(turns := self._example(column), list) and turns and not self._is_plain(found):
                 yield column
 
     def _for_chosen(self, found: Found) -> Iterator[Place]:
         """Beside two answers, a column such as `winner` holds a verdict."""
         beside_answers = next(self._for_answers(found), None) is not None
-        return (column for column in self._called("chosen") if column == "chosen" or not beside_answers)
+        for column in self._called("chosen"):
+            first = str(self._example(column))
+            names_a_column = plain(first) in self._survey.headers
+            if beside_answers:
+                holds_answers = column == "chosen" and len(first) > 2 and not names_a_column
+            else:
+                holds_answers = column == "chosen" or not names_a_column
+            if holds_answers:
+                yield column
 
     def _for_answers(self, found: Found) -> Iterator[Place]:
         for words, members in self._families.items():
@@ -196,7 +215,11 @@ class Finder:
         if isinstance(answers, tuple):
             for stem, members in self._families.items():
                 wanted = stem & words or stem == frozenset(words_in(self._prefer or "?"))
-                if wanted and list(members) == (self.marks(answers) or ["a", "b"]):
+                if (
+                    wanted
+                    and ("rank" in words or "rank" not in stem)
+                    and list(members) == (self.marks(answers) or ["a", "b"])
+                ):
                     yield tuple(members.values())
         elif (
             answers not in self._survey.headers
@@ -209,14 +232,14 @@ class Finder:
             if column != plain(self._prefer or "") or column not in self._called_scores():
                 yield column
         for words, members in self._families.items():
-            if words & RATER_WORDS and not words & {"id", "name"}:
+            if words & RATER_WORDS and not words & {"id", "name", "confidence", "time", "comment"}:
                 yield tuple(members.values())
 
     def _called_scores(self) -> list[str]:
         return [self._columns[name] for name in NAMES["scores"] + NAMES["score"] if name in self._columns]
 
     def _for_scores(self, found: Found) -> Iterator[Place]:
-        keys = [snake(self._prefer or "?"), *NAMES["score"]]
+        keys = [snake(self._prefer or "?"), *NAMES["score"], "votes", "upvotes", "selected"]
         yield from self._beside_answers(found, SCORE_WORDS | WIN_WORDS, keys)
         yield from (
             column for column in self._called("scores", "score") if isinstance(self._example(column), list)
@@ -229,13 +252,27 @@ class Finder:
 
     def _for_label(self, found: Found) -> Iterator[Place]:
         for column in self._called("label", "score"):
+            if self._is_a_count(column):
+                continue
             if (column == "label" and found.places.get("completion")) or self._holds_labels(column):
                 yield column
 
     def _for_score(self, found: Found) -> Iterator[Place]:
         for column in self._called("score", "label"):
-            if column != "label" and self._mostly(column, lambda text: score_of(text) is not None):
+            numeric = self._mostly(column, lambda text: score_of(text) is not None)
+            if numeric and column != "label" and not self._is_a_count(column):
                 yield column
+
+    def _is_a_count(self, column: str) -> bool:
+        return column == self._columns.get("thumbs_up") and "thumbs_down" in self._columns
+
+    def _for_order(self, found: Found) -> Iterator[Place]:
+        """A ranking in letters, or with > in it, can only be an order."""
+        yield from self._called("order")
+        if "ranking" in self._columns and re.fullmatch(
+            r"(\W*[A-Ha-h]\b)+\W*|.*>.*", str(self._example("ranking"))
+        ):
+            yield "ranking"
 
     def _holds_labels(self, column: str) -> bool:
         """Numbers are labels only if there are two of them, one good and one bad."""

@@ -1,5 +1,6 @@
 """The shapes that feedback comes in, and the example that a row of each stands for."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -63,7 +64,9 @@ def _with_ranks(row: Row, fields: Fields) -> Rated:
 
 def _with_order(row: Row, fields: Fields) -> Rated:
     """The answers' letters or numbers, from 0 or from 1, the best first."""
-    order = [word_of(entry) for entry in read_list("order", fields["order"])]
+    cell = fields["order"]
+    typed = isinstance(cell, str) and "[" not in cell
+    order = [word_of(entry) for entry in (re.split("[>,;]", cell) if typed else read_list("order", cell))]
     for names in ("abcdefgh", range(len(order)), range(1, len(order) + 1)):
         if sorted(own := [str(name) for name in names][: len(order)]) == sorted(order):
             return _rated(row, fields, "order", [order.index(name) for name in own], sign=-1)

@@ -6,10 +6,10 @@ from functools import lru_cache
 _ANSWER = "completion response answer output reply generation summary solution target assistant"
 _SCORE = (
     "score rating stars star_rating reward overall_score overall_rating overall quality grade pm_score "
-    "helpfulness correctness coherence"
+    "fine_grained_score helpfulness correctness coherence"
 )
 _NAMES = {
-    "prompt": "prompt question instruction query user_prompt user_message problem input context post user",
+    "prompt": "prompt question instruction query user_prompt user_message problem input context post",
     "input": "input context",
     "system": "system system_prompt system_message",
     "history": "history",
@@ -23,15 +23,15 @@ _NAMES = {
     "dispreferred "
     "worse worse_response worse_answer bad bad_response bad_answer negative losing_response loser",
     "completion": _ANSWER + " model_response assistant_response",
-    "messages": "messages conversations conversation dialogue dialog chat",
+    "messages": "messages conversations conversation dialogue dialog chat trajectory",
     "text": "text",
-    "answers": "answers responses completions generations outputs candidates replies summaries choices",
+    "answers": "answers responses completions generations outputs candidates replies summaries",
     "ranked": "ranked ranked_answers ranked_responses ranked_completions ranked_outputs ranking",
     "winner": "winner better_response_id choice preference preferred better best verdict selected chosen "
     "label labels winner_index best_index preferred_index chosen_index best_response preferred_response "
     "better_response human_preference overall_preference judgment judgement vote votes annotations "
     "preferences safer_response_id",
-    "scores": "scores ratings rewards stars grades vote_counts",
+    "scores": "scores ratings rewards stars grades vote_counts rm_scores",
     "ranks": "ranks rank",
     "order": "order",
     "label": "label thumbs thumb thumbs_up feedback user_feedback vote reaction liked like is_good good "

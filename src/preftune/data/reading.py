@@ -15,7 +15,7 @@ from preftune.data.conversions import Conversion
 from preftune.data.examples import Example, Kinds, Rated, Row
 from preftune.data.fields import read_list, word_of
 from preftune.data.files.text import Dialect
-from preftune.data.finding import Finder, paths_of
+from preftune.data.finding import Finder, Place, paths_of
 from preftune.data.ledger import Ledger
 from preftune.data.placeholders import Form
 from preftune.data.published import PUBLISHED_COLUMNS, Fields, published_as
@@ -23,7 +23,7 @@ from preftune.data.recognition import Wanted, recognise
 from preftune.data.sources import Part
 from preftune.data.survey import Survey
 from preftune.data.tools import read_tools
-from preftune.data.winners import Coding, is_one_hot
+from preftune.data.winners import Coding, is_one_hot, votes_in
 from preftune.errors import BadRow, PreftuneError, nearest
 from preftune.options.reading import ReadOptions
 
@@ -138,7 +138,7 @@ class Reader:
 
     @cached_property
     def _coding(self) -> Coding | None:
-        """None for one-hot lists, which are scores already."""
+        """None for lists of 0s and 1s, which are scores already."""
         answers, winner = self._found.places["answers"], paths_of(self._found.places["winner"])
         columns = answers if isinstance(answers, tuple) else ()
         if given := self._options.winner_values or self._published.winner_values:
@@ -147,9 +147,28 @@ class Reader:
         may_be_one_hot = len(winner) == 1 and winner[0] not in ("votes", "annotations", "preferences")
         if may_be_one_hot and all(is_one_hot(cell, width) for cell in self.survey.column(winner[0])):
             return None
+        if len(winner) == 1 and (numbers := self._a_number_for_each_answer(winner[0], answers)):
+            if may_be_one_hot and numbers <= {"0", "1"}:
+                return None
+            raise PreftuneError(
+                f"{self._label}: {winner[0]} may hold a number for each answer, or a vote for each rater.",
+                f"""Pass --columns '{{"scores": "{winner[0]}"}}' for the first, or else --winner_values.""",
+            )
         cells = chain.from_iterable(map(self.survey.column, winner))
         name = f"{self._label}: {', '.join(winner)}"
         return Coding.of(cells, name, columns, self._finder.marks(answers) if columns else [], width)
+
+    def _a_number_for_each_answer(self, column: str, answers: Place) -> set[str]:
+        """The numbers, if every cell has as many as its row has answers."""
+        numbers: set[str] = set()
+        for row in self.survey.rows():
+            with suppress(BadRow):
+                votes = [word_of(vote) for vote in votes_in(column_value(row, column))]
+                width = len(answers) if isinstance(answers, tuple) else _length(column_value(row, answers))
+                if votes and (len(votes) != width or not all(vote[-1:].isdecimal() for vote in votes)):
+                    return set()
+                numbers.update(votes)
+        return numbers
 
     @property
     def _used(self) -> set[str | None]:
@@ -199,11 +218,16 @@ class Reader:
             remark("note", f"columns of {self._label} that the model does not see: {', '.join(unused)}")
 
     def _require_no_misnamed_prompt(self) -> None:
-        if misnamed := [c for c in self.survey.headers if c not in self._used and nearest(c, ["prompt"])]:
-            raise PreftuneError(
-                f"{self._label} has no prompt column, but it has {quote(misnamed[0])}.",
-                "Rename it to prompt or name it in --columns, or remove it if the answers stand alone.",
-            )
+        unused = [column for column in self.survey.headers if column not in self._used]
+        misspelt = [column for column in unused if nearest(column, ["prompt"])]
+        sentences = [column for column in unused if " " in str(self.survey.profile(column).first).strip()]
+        if not misspelt + sentences:
+            return
+        problem = f"{self._label} has no prompt column, but it has {quote((misspelt + sentences)[0])}."
+        remedy = "Rename it to prompt or name it in --columns, or remove it if the answers stand alone."
+        if misspelt or "chosen" not in self._found.places:
+            raise PreftuneError(problem, remedy)
+        self._ledger.remark("warning", f"{problem}\n{remedy}")
 
 
 def _length(cell: Any) -> int:

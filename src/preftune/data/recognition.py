@@ -72,11 +72,17 @@ def _require_no_lost_verdict(survey: Survey, finder: Finder, found: Found) -> No
             f"{survey.where}: ranking may be each answer's rank, or the answers' numbers from best to worst.",
             """Pass --columns '{"ranks": "ranking"}' or '{"order": "ranking"}' to say which.""",
         )
-    if answers and "ranked" not in found.places:
+    listed = found.places.get("ranked")
+    others = [c for c in survey.headers if not any(path.startswith(c) for path in found.paths)]
+    may_be_rated = listed not in survey.headers or any(
+        survey.profile(c).mostly("list", "list as text") for c in others
+    )
+    if answers and not finder.is_named("ranked") and may_be_rated:
         raise PreftuneError(
             f"{survey.where}: the answers are {', '.join(answers.paths)}, but nothing says which is better. "
             f"The columns are {quote(list(survey.headers), 200)}.",
-            """Name the verdict, as in --columns '{"winner": "my column"}'.""",
+            """Name the winner, scores or ranks, as in --columns '{"winner": "my column"}'; """
+            "or as ranked, a list that has the best first.",
         )
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from preftune.data.examples import Row
 from preftune.data.prompts import encode_prompts, reply_budgets
-from preftune.data.splits import Split
+from preftune.data.split import Split
 from preftune.models.beams import BeamSearch
 from preftune.models.blueprint import Blueprint, draw_up
 from preftune.models.devices import choose_compute

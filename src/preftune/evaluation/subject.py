@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from preftune.data.examples import Pair
-from preftune.data.splits import Split
+from preftune.data.split import Split
 from preftune.data.trees import Item
 from preftune.errors import PreftuneError
 from preftune.models.blueprint import Blueprint, draw_up

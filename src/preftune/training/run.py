@@ -6,7 +6,7 @@ from typing import Any
 
 from preftune.data.prompts import encode_prompts
 from preftune.data.shelf import Lazy
-from preftune.data.splits import Split
+from preftune.data.split import Split
 from preftune.data.stored import tokenised
 from preftune.data.trees import Item
 from preftune.methods.base import Method

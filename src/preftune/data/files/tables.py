@@ -91,6 +91,10 @@ def table_rows(records: Iterable[Record], dialect: Dialect) -> Iterator[Row]:
     where, cells, _ = top[place]
     if place:
         dialect.remark("note", f"the header is at {where}; passed over {count(place, 'line')} above it")
+    if len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:]):
+        dialect.remark(
+            "warning", f"{where}: a space follows each separator; in a cell it is part of the text"
+        )
     header = _names(cells, where)
     for record in chain(top[place + 1 :], filled):
         if record.cells == cells and len(cells) > 1:

@@ -74,7 +74,7 @@ def text_file(path: Path, dialect: Dialect) -> TextFile:
     with open_bytes(path) as file:
         start = file.read(4096)
     encoding = next((name for mark, name in _MARKS.items() if start.startswith(mark)), dialect.encoding)
-    if encoding is None and b"\0" in start:
+    if encoding is None and start.count(b"\0") > len(start) / 8:
         raise PreftuneError(
             f"{path} is not text, or is UTF-16 without a byte-order mark.",
             "Save it as UTF-8, or pass --encoding utf-16-le.",
