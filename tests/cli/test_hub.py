@@ -142,3 +142,13 @@ def test_wandb_gets_the_samples_as_a_table(through_hub, tmp_path):
     assert result.returncode == 0, result.stderr
     (table,) = tmp_path.glob("wandb/offline-run-*/files/media/table/train_samples*.json")
     assert {row[0] for row in json.loads(table.read_text())["data"]} == {row["prompt"] for row in tiny.PAIRS}
+
+
+def test_a_data_set_is_read_at_its_revision_and_split(through_hub, tmp_path):
+    for revision in ("main", "v2"):
+        (folder := tmp_path / "hub/org/set" / revision).mkdir(parents=True)
+        for split in ("train", "test"):
+            tiny.write_rows(folder / f"{split}.jsonl", [{"prompt": f"{revision} {split}"}])
+    result = through_hub("convert --data org/set --dataset_revision v2 --split test")
+    assert result.returncode == 0, result.stderr
+    assert json.loads(result.stdout) == {"prompt": "v2 test"}
