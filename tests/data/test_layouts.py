@@ -116,6 +116,11 @@ PUBLISHED = {
         | {"winner_model_a": 0, "winner_model_b": 1, "winner_tie": 0},
         CHAT,
     ),
+    "MT-bench": (
+        {"question_id": 1, "winner": "model_a", "turn": 1}
+        | {"conversation_a": turns(Q, GOOD, "And?", "x"), "conversation_b": turns(Q, BAD, "And?", "y")},
+        CHAT,
+    ),
     "WebGPT": (
         {
             "question": {"full_text": Q},
@@ -166,6 +171,8 @@ def test_each_shape_is_read_from_objects_and_from_a_table(tmp_path, name):
         two("a", "b", "votes", [["A", "A", "B"], "B;tie;B", ["A", "B"]]),
         two("a", "b", "votes", [{"A": 3, "B": 1}, [{"choice": "B"}], {"A": 1, "tie": 4}]),
         marked(*({"rater_1": a, "rater_2": b, "rater_3": c} for a, b, c in ("AAB", "BBA", ("A", "B", "")))),
+        marked(*({"model_a": "x-1", "model_b": "y-2", "winner": name} for name in ("x-1", "y-2", "tie"))),
+        marked(*({"votes_a": a, "votes_b": 1 - a, "votes_tie": n} for a, n in ((1, 0), (0, 1), (1, 9)))),
         marked(*({"votes_a": a, "votes_b": b} for a, b in ((3, 1), (0, 2), (2, 2)))),
         marked(*({"a_wins": a, "b_wins": b} for a, b in ((True, False), (False, True), (False, False)))),
     ],

@@ -245,6 +245,16 @@ class Finder:
             column for column in self._called("scores", "score") if isinstance(self._example(column), list)
         )
 
+    def _for_models(self, found: Found) -> Iterator[Place]:
+        """Their names may be what the winner is given as."""
+        members = self._families.get(frozenset({"model"}), {})
+        if members and list(members) == self.marks(found.places["answers"]):
+            winners = {
+                name for path in paths_of(found.places["winner"]) for name in self._survey.values(path)
+            }
+            if any(winners & self._survey.values(column).keys() for column in members.values()):
+                yield tuple(members.values())
+
     def _for_ranks(self, found: Found) -> Iterator[Place]:
         if not self._prefer:
             yield from self._beside_answers(found, {"rank"}, ["rank"])

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from preftune.console import count, quote
@@ -55,7 +55,9 @@ def _rated(row: Row, fields: Fields, name: str, marks: list[Any], sign: int = 1)
 
 
 def _scored(row: Row, fields: Fields) -> Rated:
-    return _rated(row, fields, "scores", read_list("scores", fields["scores"]))
+    rated = _rated(row, fields, "scores", read_list("scores", fields["scores"]))
+    outvoted = not is_blank(fields.get("ties")) and read_score("ties", fields["ties"]) > max(rated.scores)
+    return replace(rated, scores=(0.0,) * len(rated.scores)) if outvoted else rated
 
 
 def _with_ranks(row: Row, fields: Fields) -> Rated:
@@ -144,8 +146,8 @@ def _opening(row: Row, fields: Fields) -> Opening:
 _OF_MESSAGES = ("system", "tools")
 LAYOUTS = (
     Layout("pairs", Pair, ("chosen", "rejected"), _pair, (*_CONTEXT, "margin")),
-    Layout("answers and a winner", Rated, ("answers", "winner"), _scored),
-    Layout("answers with scores", Rated, ("answers", "scores"), _scored),
+    Layout("answers and a winner", Rated, ("answers", "winner"), _scored, (*_CONTEXT, "models", "turn")),
+    Layout("answers with scores", Rated, ("answers", "scores"), _scored, (*_CONTEXT, "ties")),
     Layout("answers with ranks", Rated, ("answers", "ranks"), _with_ranks),
     Layout("answers and their order", Rated, ("answers", "order"), _with_order),
     Layout("a ranked list", Rated, ("ranked",), _ranked),

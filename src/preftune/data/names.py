@@ -15,6 +15,8 @@ _NAMES = {
     "history": "history",
     "tools": "tools",
     "margin": "margin",
+    "ties": "votes_tie tie_votes",
+    "turn": "",
     "chosen": "chosen chosen_response chosen_answer chosen_completion response_chosen text_chosen accepted "
     "preferred preferred_output preferred_response preferred_answer better better_response better_answer "
     "good good_response good_answer positive winning_response winner",

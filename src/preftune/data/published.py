@@ -6,6 +6,7 @@ from typing import Any
 
 from preftune.console import quote
 from preftune.data.cells import unpacked
+from preftune.data.fields import read_list, read_score
 from preftune.errors import BadRow
 
 Fields = dict[str, Any]
@@ -48,6 +49,16 @@ def _turn_by_turn(fields: Fields) -> Fields:
     return fields | ({"prompt": "", "answers": dialogues} if sides else {"prompt": questions[0]})
 
 
+def _up_to_the_judged_turn(fields: Fields) -> Fields:
+    """Each row holds both exchanges, but its verdict is on one."""
+    if "turn" not in fields:
+        return fields
+    exchanges = int(read_score("turn", fields["turn"]))
+    return fields | {
+        "answers": [read_list("a conversation", side)[: 2 * exchanges] for side in fields["answers"]]
+    }
+
+
 _SIGNED = ("negative", "positive")
 _PUBLISHED = (
     Published(
@@ -79,6 +90,12 @@ _PUBLISHED = (
         _SIGNED,
     ),
     Published("HelpSteer3", "context response1 response2 overall_preference", winner_values=_SIGNED),
+    Published(
+        "Chatbot Arena or MT-bench",
+        "question_id conversation_a conversation_b winner turn",
+        {"turn": "turn"},
+        prepare=_up_to_the_judged_turn,
+    ),
     Published("Chatbot Arena", "conversation_a conversation_b winner"),
     Published(
         "Chatbot Arena", "prompt response_a response_b winner_model_a winner_model_b", prepare=_turn_by_turn

@@ -132,7 +132,9 @@ class Reader:
             answers, cell = read_list("answers", fields["answers"]), fields["winner"]
             coding = self._coding
             fields["scores"] = (
-                coding.tally(cell, answers) if coding else read_list("winner", cell)[: len(answers)]
+                coding.tally(cell, fields.get("models", answers))
+                if coding
+                else read_list("winner", cell)[: len(answers)]
             )
         return fields
 
