@@ -5,7 +5,7 @@ from typing import Any
 
 from preftune.console import count, printable
 from preftune.data.findings import REMARKS
-from preftune.data.ledger import DROPS, NOTES
+from preftune.data.ledger import DROPS, NOTES, unknown_shares
 
 Figures = dict[str, Any]
 
@@ -41,9 +41,7 @@ def _of_split(split: Figures, first: str) -> Iterator[str]:
         limit = f"; --max_length is {split['max_length']:,}" if name == "row" else ""
         yield f"  tokens of each {name}, uncut: {shown}{limit}"
     if unknown := rows["unknown_tokens"]:
-        yield "  unknown tokens: " + ", ".join(
-            f"{group} {100 * share:.3g}%" for group, share in unknown.items()
-        )
+        yield f"  {unknown_shares(unknown)}"
     found = [(f"dropped: {DROPS[reason]}", own) for reason, own in split["dropped"].items()]
     found += [
         (f"kept: {NOTES[reason]}", own) for reason, own in split["noted"].items() if reason != "empty_answer"

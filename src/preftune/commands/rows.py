@@ -1,6 +1,5 @@
 """The output of the commands that hand rows back with new columns."""
 
-import json
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
@@ -10,7 +9,7 @@ from typing import Any
 from preftune.data.examples import Row
 from preftune.errors import PreftuneError
 from preftune.options.inference import RowOutputOptions
-from preftune.training.folder import require_writable
+from preftune.training.folder import as_line, open_lines, require_writable
 
 
 class RowOutput:
@@ -39,11 +38,9 @@ class RowOutput:
                 values = row.values | {self._prefix + name: value for name, value in new.items()}
                 if self._path and not file:
                     self._path.parent.mkdir(parents=True, exist_ok=True)
-                    file = stack.enter_context(
-                        self._path.open("x", encoding="utf-8", errors="backslashreplace", buffering=1)
-                    )
+                    file = stack.enter_context(open_lines(self._path, "x", buffering=1))
                 if file:
-                    file.write(json.dumps(values, ensure_ascii=False, default=str) + "\n")
+                    file.write(as_line(values))
                 yield values
 
     def write_whole(self, rows: Iterable[dict[str, Any]]) -> Iterator[dict[str, Any]]:
@@ -54,9 +51,9 @@ class RowOutput:
         self._path.parent.mkdir(parents=True, exist_ok=True)
         with TemporaryDirectory(dir=self._path.parent) as scratch:
             draft = Path(scratch, self._path.name)
-            with draft.open("w", encoding="utf-8", errors="backslashreplace") as file:
+            with open_lines(draft, "w") as file:
                 for row in rows:
-                    file.write(json.dumps(row, ensure_ascii=False, default=str) + "\n")
+                    file.write(as_line(row))
                     yield row
             _require_new(self._path)
             draft.rename(self._path)

@@ -34,11 +34,7 @@ def column_value(row: Row, path: str) -> Any:
 
 
 def _within(value: Any, path: str) -> Any:
-    value = (
-        unpacked(path, value)
-        if isinstance(value, str) and value.lstrip()[:1] in ("[", "{")
-        else native(value)
-    )
+    value = unpacked(path, native(value))
     if isinstance(value, dict):
         for key, inner in value.items():
             if plain(key) == path:

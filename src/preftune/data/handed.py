@@ -6,12 +6,12 @@ from contextlib import contextmanager
 from typing import Any
 
 from preftune.console import count, quote, say
-from preftune.data.examples import Demonstration, Row, as_answer
+from preftune.data.examples import Demonstration, Row, as_answer, recast
 from preftune.data.feeders.base import Feeder
 from preftune.data.fields import finite_number, read_text
 from preftune.data.layouts import read_prompt
 from preftune.data.ledger import NOTES, Ledger
-from preftune.data.replies import Reply, Sample
+from preftune.data.replies import Reply, Sample, up_to_the_end
 from preftune.data.trees import Item
 from preftune.errors import BadRow, PreftuneError
 
@@ -102,7 +102,7 @@ class Intake:
                 )
             asked = prompt.example
             answer = read_text("the reply", as_answer(asked.prompt, reply))
-            example = Demonstration(row=asked.row, prompt=asked.prompt, completion=answer)
+            example = recast(Demonstration, asked, completion=answer)
             return Sample.of_item(self._feeder.encode_one(example, notes), self._feeder)
         return self._fitting(Sample.of(prompt, self._feeder, self._ids(reply, prompt)))
 
@@ -114,7 +114,7 @@ class Intake:
         ids, lead, vocabulary = list(ids), prompt.tree.branches[0].ids.tolist(), self._feeder.vocabulary
         if len(ids) > len(lead) and ids[: len(lead)] == lead:
             del ids[: len(lead)]
-        end = next((place + 1 for place, token in enumerate(ids) if token in vocabulary.end_ids), len(ids))
+        end = len(up_to_the_end(ids, vocabulary.end_ids))
         if any(map(vocabulary.is_content, ids[end:])):
             raise BadRow("there are tokens after the end token.", "Pass the reply alone, without its prompt")
         while end > 1 and not vocabulary.is_content(ids[end - 1]) and ids[end - 1] not in vocabulary.end_ids:

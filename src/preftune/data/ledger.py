@@ -38,6 +38,10 @@ NOTES = {
 }
 
 
+def unknown_shares(shares: dict[str, float]) -> str:
+    return "unknown tokens: " + ", ".join(f"{group} {100 * share:.3g}%" for group, share in shares.items())
+
+
 @dataclass
 class Ledger:
     """`read` + `added` = `used` + `held_out` + all that were dropped. Noted rows are among the used."""
@@ -114,8 +118,7 @@ class Ledger:
         lines = [f"{self.source}: {count(self.read, 'row')} read{made}, {self.used:,} used{held_out}"]
         lines += self._lines("dropped", self.dropped, DROPS) + self._lines("kept", self.noted, NOTES)
         if self.unknown_tokens:
-            shares = ", ".join(f"{group} {100 * share:.3g}%" for group, share in self.unknown_tokens.items())
-            lines.append(f"unknown tokens: {shares}")
+            lines.append(unknown_shares(self.unknown_tokens))
         say(label, "\n".join(lines))
 
     def as_dict(self) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from preftune.data.conversions import Conversion
 from preftune.data.examples import Example, Kinds, Rated, Row
 from preftune.data.fields import read_list, word_of
 from preftune.data.files.text import Dialect
-from preftune.data.finding import Finder, Place, paths_of
+from preftune.data.finder import Finder, Place, paths_of
 from preftune.data.ledger import Ledger
 from preftune.data.placeholders import Form
 from preftune.data.published import PUBLISHED_COLUMNS, Fields, published_as

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from preftune.console import quote
 from preftune.data.examples import KIND_NAMES, Demonstration, Example, Kinds, Labelled, Opening, Pair, Rated
-from preftune.data.finding import VERDICTS, Finder, Found
+from preftune.data.finder import VERDICTS, Finder, Found
 from preftune.data.layouts import LAYOUTS, Layout
 from preftune.data.survey import Survey
 from preftune.errors import PreftuneError, nearest

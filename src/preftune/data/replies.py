@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from os.path import commonprefix
 from typing import Any, Self
 
+from preftune.console import quote
 from preftune.data.examples import Example, Text
 from preftune.data.feeders.base import Feeder
 from preftune.data.trees import Item, Tokens, Tree
@@ -61,8 +62,17 @@ class Sample:
     def example(self) -> Example:
         return self.item.example
 
+    @property
+    def where(self) -> str:
+        return f"{self.example.row.where} (reply {quote(self.reply)})"
+
     def as_dict(self) -> dict[str, Any]:
         return {"prompt": self.example.prompt, "completion": str(self.reply), "finished": self.reply.finished}
+
+
+def up_to_the_end(ids: list[int], end_ids: list[int]) -> list[int]:
+    """With the first end token, if there is one."""
+    return ids[: next((place + 1 for place, token in enumerate(ids) if token in end_ids), None)]
 
 
 def groups_of(samples: Sequence[Sample]) -> list[list[int]]:

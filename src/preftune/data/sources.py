@@ -170,7 +170,7 @@ def _data_files(folder: Path) -> list[Path]:
     known = [path for path in visible if extension(path) in EXTENSIONS]
     files = [path for path in known if extension(path) in USUAL_EXTENSIONS]
     files = files or [path for path in known if extension(path) != ".txt"] or known
-    if others := [path.name for path in known if path not in set(files)]:
+    if others := [path.name for path in sorted(set(known) - set(files))]:
         say("note", f"not read, since {folder} has data in other formats: {', '.join(others)}")
     return files
 

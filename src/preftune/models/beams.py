@@ -7,6 +7,7 @@ from typing import Any
 
 from transformers import GenerationConfig
 
+from preftune.data.replies import up_to_the_end
 from preftune.models.decoding import prompt_inputs
 from preftune.models.devices import Compute
 from preftune.models.patches import generation_settings
@@ -49,7 +50,4 @@ class BeamSearch:
         with generation_settings(self.model, settings), self.compute.autocast():
             output = self.model.generate(**inputs, generation_config=settings)
         replies = output[:, given.shape[1] :].unflatten(0, (-1, self.beams)).tolist()
-        return [[Written(self._up_to_the_end(ids)) for ids in beams] for beams in replies]
-
-    def _up_to_the_end(self, ids: list[int]) -> list[int]:
-        return ids[: next((place + 1 for place, token in enumerate(ids) if token in self.end_ids), None)]
+        return [[Written(up_to_the_end(ids, self.end_ids)) for ids in beams] for beams in replies]

@@ -4,28 +4,19 @@ from collections.abc import Sequence
 from inspect import signature
 from typing import Any, Literal
 
-import numpy as np
 import torch
 from torch import Tensor
 from transformers import Cache, DynamicCache, EncoderDecoderCache
 from transformers.modeling_outputs import BaseModelOutput
 
-from preftune.data.trees import Ids, Tree
+from preftune.data.trees import Tree
 from preftune.models.devices import Compute
+from preftune.models.padding import padded
 
 Caching = Literal["in pieces", "whole", "none"]
 """How the prompts are read into the cache. Without one, every token is read anew for the next."""
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")  # it differs between releases and models
-
-
-def padded(rows: Sequence[Ids], device: torch.device, *, left: bool = False) -> tuple[Tensor, Tensor]:
-    """The ids, and the mask of the real ones."""
-    lengths = np.array([len(row) for row in rows])
-    mask = np.arange(lengths.max())[:: -1 if left else 1] < lengths[:, None]
-    ids = np.zeros(mask.shape, dtype=np.int64)
-    ids[mask] = np.concatenate(rows)
-    return torch.as_tensor(ids, device=device), torch.as_tensor(mask, dtype=torch.long, device=device)
 
 
 def prompt_inputs(model: Any, prompts: Sequence[Tree], device: torch.device) -> dict[str, Tensor]:

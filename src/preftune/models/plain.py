@@ -10,6 +10,7 @@ from transformers.modeling_outputs import BaseModelOutput
 
 from preftune.data.trees import Ids, Tokens, Tree
 from preftune.models.head import token_log_probs
+from preftune.models.padding import padded
 from preftune.models.scorer import Scorer
 
 
@@ -76,8 +77,4 @@ class PlainScorer(Scorer):
         return self.model(input_ids=ids, attention_mask=mask, **options).logits
 
     def _padded(self, rows: list[Ids]) -> tuple[Tensor, Tensor]:
-        lengths = np.array([len(row) for row in rows])
-        mask = np.arange(lengths.max()) < lengths[:, None]
-        ids = np.full(mask.shape, (self._pad_id or 0) if self.role == "reward" else 0)
-        ids[mask] = np.concatenate(rows)
-        return self.tensor(ids), self.tensor(mask)
+        return padded(rows, self.compute.device, fill=(self._pad_id or 0) if self.role == "reward" else 0)

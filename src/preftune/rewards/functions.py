@@ -111,7 +111,7 @@ class FunctionReward(Source):
         number = finite_number(value)
         if number is None and value is not None:
             raise RewardFailed(
-                f"the reward function {self.name} returned {quote(value)} for {_name(sample)}.", _NUMBERS
+                f"the reward function {self.name} returned {quote(value)} for {sample.where}.", _NUMBERS
             )
         return number
 
@@ -128,16 +128,12 @@ class FunctionReward(Source):
             if half is None:
                 return f"{count(len(samples), 'completion')}, the first of {samples[0].example.row.where}"
             samples = half
-        return _name(samples[0])
+        return samples[0].where
 
     def _last_frame_of_its_file(self, error: BaseException) -> traceback.FrameSummary:
         frames = traceback.extract_tb(error.__traceback__)
         theirs = [frame for frame in frames if frame.filename != __file__] or frames
         return [frame for frame in theirs if frame.filename == theirs[0].filename][-1]
-
-
-def _name(sample: Sample) -> str:
-    return f"{sample.example.row.where} (reply {quote(sample.reply)})"
 
 
 @cache

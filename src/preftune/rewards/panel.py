@@ -6,7 +6,6 @@ from dataclasses import dataclass, field, replace
 from statistics import fmean
 from typing import Any, Self
 
-from preftune.console import quote
 from preftune.data.columns import Columns
 from preftune.data.examples import Example
 from preftune.data.replies import Sample
@@ -77,8 +76,7 @@ class Panel:
             terms = [w * value for w, value in zip(self._weights, values, strict=True) if value is not None]
             if not terms:
                 raise RewardFailed(
-                    f"{' and '.join(parts)} returned None for {sample.example.row.where} "
-                    f"(reply {quote(sample.reply)}), so it has no reward.",
+                    f"{' and '.join(parts)} returned None for {sample.where}, so it has no reward.",
                     "Have at least one reward give every reply a number.",
                 )
             totals.append(sum(terms))

@@ -7,7 +7,7 @@ import shutil
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import yaml
 
@@ -47,6 +47,14 @@ def require_writable(path: Path, flag: str) -> None:
         )
 
 
+def open_lines(path: Path, mode: str, buffering: int = -1) -> IO[str]:
+    return path.open(mode, buffering, encoding="utf-8", errors="backslashreplace")
+
+
+def as_line(row: dict[str, Any]) -> str:
+    return json.dumps(row, ensure_ascii=False, default=str) + "\n"
+
+
 class RunFolder:
     def __init__(self, pattern: str, model: Any, data: Any, *, with_base: bool = False) -> None:
         """Check the place, but write nothing yet: a run that is refused leaves no trace."""
@@ -75,8 +83,8 @@ class RunFolder:
             shutil.rmtree(self.path / name)
 
     def log(self, name: str, lines: list[dict[str, Any]]) -> None:
-        with (self.path / name).open("a", encoding="utf-8", errors="backslashreplace") as file:
-            file.writelines(json.dumps(line, ensure_ascii=False, default=str) + "\n" for line in lines)
+        with open_lines(self.path / name, "a") as file:
+            file.writelines(map(as_line, lines))
 
     def write_summary(self, summary: dict[str, Any]) -> None:
         (self.path / "summary.json").write_text(json.dumps(summary, indent=2) + "\n", encoding="utf-8")

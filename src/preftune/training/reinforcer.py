@@ -82,7 +82,7 @@ class Reinforcer:
         return {"updates": self._updates, "warnings": list(self._watch.warnings.values())}
 
     def _score(self, samples: Sequence[Sample]) -> Rollout:
-        """By the very passes that will train, so that ratios start at 1 in any precision."""
+        """By the scorer that will train, not the sampler, so that ratios start at 1 up to rounding."""
         items = [sample.item for sample in samples]
         trees = [item.tree for item in items]
         _, log_probs, values = score_tokens(self.rig.scorer, trees)

@@ -127,8 +127,11 @@ class Finder:
         answered = {"chosen", "completion", "messages"} & set(own)
         return bool(answered) and ("prompt" in own or "prompt" not in found.places)
 
+    def _an_answer(self, found: Found) -> Any:
+        return next((self._example(found.places[n]) for n in _ANSWER_FIELDS if n in found.places), None)
+
     def _whole_dialogues(self, found: Found) -> bool:
-        answer = next((self._example(found.places[n]) for n in _ANSWER_FIELDS if n in found.places), None)
+        answer = self._an_answer(found)
         if isinstance(answer, str):
             return bool(transcripts.find_turns(answer))
         return _role(answer, 0) not in (None, "assistant", "gpt")
@@ -146,13 +149,13 @@ class Finder:
 
     def _for_input(self, found: Found) -> Iterator[Place]:
         """The document that an instruction is about."""
-        if isinstance(self._example(found.places.get("prompt") or "prompt"), str) and not self._is_plain(
-            found
-        ):
-            yield from self._filled(self._called("input"))
+        # The prompt is looked at last, since one that is no column takes a pass over the rows.
+        for column in () if self._is_plain(found) else self._filled(self._called("input")):
+            if isinstance(self._example(found.places.get("prompt") or "prompt"), str):
+                yield column
 
     def _for_system(self, found: Found) -> Iterator[Place]:
-        answer = next((self._example(found.places[n]) for n in _ANSWER_FIELDS if n in found.places), None)
+        answer = self._an_answer(found)
         if not (isinstance(answer, str) and transcripts.find_turns(answer)) and not self._is_plain(found):
             yield from self._filled(self._called("system"))
 
@@ -269,8 +272,9 @@ class Finder:
 
     def _for_score(self, found: Found) -> Iterator[Place]:
         for column in self._called("score", "label"):
-            numeric = self._mostly(column, lambda text: score_of(text) is not None)
-            if numeric and column != "label" and not self._is_a_count(column):
+            if column == "label" or self._is_a_count(column):
+                continue
+            if self._mostly(column, lambda text: score_of(text) is not None):
                 yield column
 
     def _is_a_count(self, column: str) -> bool:
