@@ -107,6 +107,7 @@ GOOD = '{"prompt": "a", "chosen": "b", "rejected": "c"}\n'
         ("a.jsonl", GOOD.replace("rejected", "rejectd"), 'Rename "rejectd" to rejected'),
         ("a.jsonl", GOOD.replace("prompt", "promt"), 'no prompt column, but it has "promt"'),
         ("a.jsonl", GOOD.replace("}", ', "margin": "big"}'), 'line 1: margin is "big"'),
+        ("a.jsonl", GOOD.replace("}", ', "margin": "good"}'), 'line 1: margin is "good"'),
         ("a.jsonl", '{"messages": [{"role": "user", "content": "a"}]}', "does not end in an assistant turn"),
         ("a.jsonl", '{"messages": [{"from": "human"}]}', "not a message"),
         ("a.jsonl", "\n", "has no rows"),

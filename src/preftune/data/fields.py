@@ -95,7 +95,14 @@ def read_score(name: str, value: Any) -> float:
 
 
 def read_margin(value: Any) -> float:
-    return 0.0 if value in (None, "") else read_score("margin", value)
+    """A plain number: stars or a label in this column are a mistake."""
+    try:
+        margin = 0.0 if value in (None, "") else float(str(value))
+    except ValueError:
+        margin = math.nan
+    if not math.isfinite(margin):
+        raise BadRow(f"margin is {quote(value)}, which is not a number.", "Write it like 0.5")
+    return margin
 
 
 def finite_number(value: Any) -> float | None:
