@@ -3,8 +3,9 @@
 import json
 import re
 import sys
+from typing import Any
 
-_CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+_CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def printable(text: str) -> str:
@@ -16,6 +17,14 @@ def quote(value: object, limit: int = 60) -> str:
     """A short, one-line view of a user's value."""
     text = json.dumps(value, ensure_ascii=False, default=str)
     return text if len(text) <= limit else text[: limit - 1] + "…"
+
+
+def excerpt(text: str | list[dict[str, Any]], limit: int) -> str:
+    """A text or some turns, at most so long. The middle goes, since both ends tell more."""
+    if not isinstance(text, str):
+        turns = [f"{turn['role']}: " * (len(text) > 1) + str(turn.get("content") or "") for turn in text]
+        text = "\n\n".join(turns)
+    return text if len(text) <= limit else f"{text[: limit // 2]} […] {text[-limit // 2 :]}"
 
 
 def count(number: int, noun: str) -> str:

@@ -4,7 +4,7 @@ import pytest
 
 import preftune
 from preftune import PreftuneError
-from preftune.commands import generating
+from preftune.models import writer
 from tests.support import tiny
 from tests.support.reinforcement import ROWS, vowels
 
@@ -41,7 +41,7 @@ def test_r3_the_models_own_generation_settings_do_not_apply(model_of, tmp_path):
 
 
 def test_it_writes_as_it_goes(model_of, tmp_path, monkeypatch):
-    monkeypatch.setattr(generating, "_REPLIES_AT_A_TIME", 2)
+    monkeypatch.setattr(writer, "_REPLIES_AT_A_TIME", 2)
     output, lines = tmp_path / "new/out.jsonl", []
 
     def watching(completions):

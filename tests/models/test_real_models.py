@@ -1,12 +1,16 @@
 """Small pretrained models, with values known from plain transformers."""
 
+import json
 import math
+import shlex
 
 import pytest
 import torch
 import transformers
 
 import preftune
+from preftune.cli.flags import read_flags
+from preftune.commands import COMMANDS
 from preftune.models.embeddings import grow_vocabulary
 from tests.support import oracle
 from tests.support.feeding import fed, feed, marked, seen
@@ -91,8 +95,14 @@ def test_m7_flan_t5_keeps_its_own_head(train):
         )
 
 
-def test_the_demo_learns(cli, tmp_path):
-    code, out, _ = cli("demo", "--output_dir", tmp_path / "demo")
-    before, after = next(line for line in out.splitlines() if line.startswith("accuracy  ")).split()[1:]
-    assert (code, before) == (0, "50.0%")
-    assert float(after.rstrip("%")) >= 85
+def test_the_demo_shows_an_improvement_by_commands_that_can_be_typed(cli, tmp_path):
+    code, out, err = cli("demo", "--output_dir", "demo")
+    comparison = json.loads((tmp_path / "demo/comparison.json").read_text())
+    assert (code, comparison["outcome"]) == (0, "better")
+    assert comparison["interval"][0] > 0.6
+    assert comparison["verdict"] in out
+    assert comparison["verdict"].partition(": ")[2] in (tmp_path / out.split()[-1]).read_text()
+    steps = [shlex.split(line)[2:] for line in err.splitlines() if line.strip().startswith("$ preftune")]
+    assert [name for name, *_ in steps] == ["pairs", "dpo", "compare", "report"]
+    for name, *flags in steps:
+        COMMANDS[name].resolve(read_flags(COMMANDS[name], flags))

@@ -23,6 +23,8 @@ def read_flags(command: Command, arguments: list[str]) -> Iterator[Setting]:
             flags.append((flag[1], [] if flag[2] is None else [flag[2]]))
         elif flags:
             flags[-1][1].append(argument)
+        elif bare := _positional(command):
+            flags.append((bare.name, [argument]))
         else:
             raise PreftuneError(f"{argument} follows no option.", "Write options as --name value.")
 
@@ -39,6 +41,10 @@ def read_flags(command: Command, arguments: list[str]) -> Iterator[Setting]:
         yield Setting(name, values if listed else values[0] if values else True)
 
 
+def _positional(command: Command) -> Option | None:
+    return next((option for option in options_of(command.options).values() if option.about.positional), None)
+
+
 def overview() -> str:
     commands = "\n".join(f"  {command.name:10}{command.summary}" for command in COMMANDS.values())
     return (
@@ -53,7 +59,11 @@ def command_help(command: Command) -> str:
     sections = defaultdict(list)
     for option in options:
         sections[option.section].append(_describe(option))
-    required = "".join(f" --{option.name} {option.name.upper()}" for option in options if option.required)
+    required = "".join(
+        f" {option.name.upper()}…" if option.about.positional else f" --{option.name} {option.name.upper()}"
+        for option in options
+        if option.required
+    )
     blocks = [f"{heading}:\n" + "\n".join(lines) for heading, lines in sections.items()]
     return "\n\n".join([f"usage: preftune {command.name}{required} [options]", command.summary, *blocks])
 

@@ -3,15 +3,18 @@
 import json
 import os
 import sys
+from pathlib import Path
 from typing import Any, NoReturn
 
+from preftune.cli import results
 from preftune.cli.flags import command_help, overview, read_flags
 from preftune.cli.process import tune_process
 from preftune.commands import COMMANDS
 from preftune.console import count, printable, say
 from preftune.errors import PreftuneError, nearest
-from preftune.evaluation.text import plain_table
 from preftune.options.checking import CheckOptions
+from preftune.options.decoding import CompareOptions
+from preftune.options.inference import DemoOptions
 from preftune.training.folder import Run
 from preftune.version import __version__
 
@@ -58,10 +61,14 @@ def _dispatch(arguments: list[str]) -> None:
 
 
 def _show(result: Any, options: Any) -> None:
-    if isinstance(result, Run):
-        if result.summary["eval"]:
-            print(plain_table(result.summary["eval"]), end="\n\n")
-        print(printable(f"Trained in {result.summary['train_seconds']:.0f} s. Saved to {result.output_dir}"))
+    if isinstance(options, DemoOptions):
+        comparison = json.loads((result.output_dir / "comparison.json").read_bytes())
+        print(results.of_comparison(comparison, CompareOptions.preview))
+        print(printable(f"\nReport: {result.report}"))
+    elif isinstance(result, Run):
+        print(results.of_run(result))
+    elif isinstance(result, Path):
+        print(printable(f"Report: {result}"))
     elif isinstance(options, CheckOptions):
         from preftune.cli.check_report import check_report
 
@@ -70,8 +77,10 @@ def _show(result: Any, options: Any) -> None:
             raise PreftuneError(
                 f"{result['stops_at']}.", "Correct it, or pass --skip_bad_rows to go on without it."
             )
+    elif isinstance(options, CompareOptions):
+        print(json.dumps(result) if options.json else results.of_comparison(result, options.preview))
     elif isinstance(result, dict):
-        print(json.dumps(result) if options.json else plain_table({"": result}))
+        print(json.dumps(result) if options.json else results.of_evaluation(result))
     elif options.output is None:
         for row in result:
             print(json.dumps(row, default=str), flush=True)

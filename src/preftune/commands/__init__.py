@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from importlib import import_module
 from inspect import signature
+from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
 from preftune.methods.dpo import DPO
@@ -18,7 +19,8 @@ from preftune.methods.ppo import PPO
 from preftune.methods.reward import Reward
 from preftune.methods.sft import SFT
 from preftune.options.checking import CheckOptions, ConvertOptions, KindOptions
-from preftune.options.inference import DemoOptions, EvalOptions, GenerateOptions, ScoreOptions
+from preftune.options.decoding import CompareOptions, GenerateOptions, PairsOptions
+from preftune.options.inference import DemoOptions, EvalOptions, ReportOptions, ScoreOptions
 from preftune.options.resolve import Setting, resolve
 from preftune.training.folder import Run
 
@@ -81,6 +83,13 @@ generate = _command(
 )
 score = _command("score", ScoreOptions, "scoring", list[dict[str, Any]], "Add a model's scores to every row.")
 eval = _command("eval", EvalOptions, "evaluating", dict[str, Any], "Measure a model on labelled data.")
+pairs = _command(
+    "pairs", PairsOptions, "pairing", list[dict[str, Any]], "Make new pairs from a policy's own replies."
+)
+compare = _command(
+    "compare", CompareOptions, "comparing", dict[str, Any], "Say whether one policy beats another."
+)
+report = _command("report", ReportOptions, "reporting", Path, "Show one or more runs on one HTML page.")
 demo = _command(
-    "demo", DemoOptions, "demonstrating", Run, "Teach distilgpt2 some manners, in a minute or two."
+    "demo", DemoOptions, "demonstrating", Run, "Sample, rank, train and compare on distilgpt2, in minutes."
 )

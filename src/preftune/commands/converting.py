@@ -7,6 +7,7 @@ from preftune.commands.rows import RowOutput
 from preftune.data.cells import column_value
 from preftune.data.examples import Demonstration, Example, Labelled, Pair
 from preftune.data.recognition import wanted_as
+from preftune.data.sampled import END_MARKS
 from preftune.data.splits import sources_of
 from preftune.data.stream import Stream
 from preftune.errors import PreftuneError
@@ -39,6 +40,9 @@ def _plain_row(example: Example, others: list[str]) -> dict[str, Any]:
         whole = example.scope == "document"
         row = {"text": example.completion} if whole else row | {"completion": example.completion}
     row |= {"tools": example.tools} if example.tools else {}
+    if example.unfinished:
+        marked = zip(END_MARKS[type(example)], example.answers, strict=True)
+        row |= {mark: answer not in example.unfinished for mark, answer in marked if mark not in others}
     if clashes := row.keys() & set(others):
         raise PreftuneError(f"--keep_columns names {min(clashes)}, which is written anyway.", "Remove it.")
     return row | {name: column_value(example.row, name) for name in others}

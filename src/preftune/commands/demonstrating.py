@@ -2,28 +2,49 @@
 
 import shlex
 from importlib.resources import as_file, files
+from pathlib import Path
+from typing import Any
 
 import preftune
+from preftune.commands.rows import require_new
 from preftune.console import say
 from preftune.options.inference import DemoOptions
-from preftune.training.folder import Run
+from preftune.training.folder import Run, RunFolder
+
+_MODEL = "distilbert/distilgpt2"
+_WRITING = {
+    "reward_model": "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
+    "reward_label": "POSITIVE",
+    "max_new_tokens": 16,
+}
+_TRAINING = {"learning_rate": 1e-4, "batch_size": 16, "beta": 0.2, "eval_fraction": 0.15}
 
 
 def main(options: DemoOptions) -> Run:
-    with as_file(files("preftune") / "demo_data" / "manners.jsonl") as data:
-        settings = {
-            "model": "distilbert/distilgpt2",
-            "data": data,
-            "eval_fraction": 0.3,
-            "learning_rate": 3e-5,
-            "num_train_epochs": 2,
-            "sft_weight": 0.2,
-            "output_dir": options.output_dir,
-        }
-        flags = " ".join(f"--{name} {shlex.quote(str(value))}" for name, value in settings.items())
-        say(
-            "demo",
-            "DPO on model-written pairs of a courteous and a rude reply. It is this command:\n"
-            f"preftune dpo {flags}",
+    folder = RunFolder(str(options.output_dir), _MODEL, "demo").path
+    pairs, comparison = folder / "pairs.jsonl", folder / "comparison.json"
+    for file in (pairs, comparison):
+        require_new(file, "--output_dir")
+    with as_file(files("preftune") / "demo_data") as shipped:
+        prompts, unseen = (_briefly(shipped / f"openings-{split}.jsonl") for split in ("train", "test"))
+        about = "Sample four ways to go on with each film review, and pair the most positive with the least"
+        _step(1, about, "pairs", model=_MODEL, data=prompts, **_WRITING, output=pairs)
+        run = _step(
+            2, "Train on those pairs", "dpo", model=_MODEL, data=pairs, **_TRAINING, output_dir=folder
         )
-        return preftune.dpo(**settings)  # type: ignore[arg-type]
+        about = "Compare it with the model that it was, on unseen prompts"
+        _step(3, about, "compare", model=folder, baseline=_MODEL, data=unseen, **_WRITING, output=comparison)
+    _step(4, "Put it all on one page", "report", runs=folder)
+    return run
+
+
+def _step(number: int, about: str, command: str, **settings: Any) -> Any:
+    words = [
+        word for name, value in settings.items() for word in (f"--{name}", str(value)) if word != "--runs"
+    ]
+    say(f"step {number} of 4", f"{about}.\n$ preftune {command} {shlex.join(words)}")
+    return getattr(preftune, command)(**settings)
+
+
+def _briefly(path: Path) -> Path:
+    return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path

@@ -5,25 +5,34 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from preftune.console import say
+from preftune.data.columns import require_column
 from preftune.data.examples import Demonstration, Labelled, Pair
+from preftune.data.split import Split
 from preftune.data.splits import inference_split
 from preftune.errors import PreftuneError
+from preftune.evaluation import symptoms, verdicts
 from preftune.kinds import Ranking, Role
 from preftune.models.record import saved_columns
 from preftune.options.inference import EvalOptions
 
 if TYPE_CHECKING:
+    from preftune.evaluation.exam import Exam
+    from preftune.evaluation.subject import Subject
     from preftune.models.origin import Origin
 
 
 def main(options: EvalOptions) -> dict[str, Any]:
     saved = saved_columns(options.model, options.model_revision)
     split = inference_split(options, (Pair, Labelled, Demonstration), saved)
+    if options.by:
+        require_column(split.rows, options.by, "--by")
     split.limit(options.max_eval_rows, seed=0)
     rated = isinstance(split.examples[0], Pair | Labelled)
 
-    from preftune.evaluation.figures import batch_of, describe
+    from preftune.evaluation.exam import grade
+    from preftune.evaluation.figures import Measured, batch_of, places_by
     from preftune.evaluation.subject import Subject
+    from preftune.models.devices import choose_compute
 
     subject = Subject.of(options, split)
     origin, role = subject.blueprint.origin, subject.blueprint.role
@@ -39,10 +48,51 @@ def main(options: EvalOptions) -> dict[str, Any]:
         )
 
     reference = _reference(options, origin) if may_have_reference else None
-    reference_scores = None if reference is None else subject.reference_scores(reference)
     ranking = _ranking(origin, role, has_reference=reference is not None)
-    figures = describe(batch_of(subject.items, subject.scores(), reference_scores), ranking)
+    if options.beta and ranking != "implicit_reward":
+        raise PreftuneError(
+            f"--beta is given, but the model is ranked by {ranking}.", "Remove it, or add --ref_model."
+        )
+    exam = _exam(subject, split, options)
+    reference_scores = None if reference is None else subject.reference_scores(reference)
+    beta = options.beta or (origin.record.beta if origin.record else None)
+    measured = Measured(batch_of(subject.items, subject.scores(), reference_scores), ranking, beta)
+    answers = exam.sit(subject.model, choose_compute(options)) if exam else []
+
+    figures = measured.figures | grade(answers)
+    if options.by:
+        written = places_by([answer.sample.example for answer in answers], options.by)
+        figures["by_column"] = options.by
+        figures["by"] = {
+            name: measured.of_rows(rows).figures | grade([answers[place] for place in written.get(name, [])])
+            for name, rows in places_by(measured.batch.examples, options.by).items()
+        }
+    if measured.ranked:
+        figures["mistakes"] = measured.ranked.mistakes(options.preview)
+    if answers:
+        figures["samples"] = [answer.as_dict() for answer in answers[: options.preview]]
+    verdict = verdicts.on_evaluation(figures)
+    figures |= (verdict.as_dict() if verdict else {}) | {"warnings": [*symptoms.of_evaluation(figures)]}
     return figures | {"rows": split.ledger.as_dict()}
+
+
+def _exam(subject: Subject, split: Split, options: EvalOptions) -> Exam | None:
+    """By default only where a reply can be expected to be near its reference."""
+    from preftune.evaluation.exam import Exam
+
+    blueprint = subject.blueprint
+    asked = options.predict_with_generate or options.max_new_tokens or options.num_beams > 1
+    if asked and (blueprint.role != "policy" or options.predict_with_generate is False):
+        raise PreftuneError(
+            "options for writing are given, but nothing is written here.",
+            "Remove --predict_with_generate, --max_new_tokens and --num_beams.",
+        )
+    usual = type(split.examples[0]) is Demonstration or blueprint.origin.family == "encoder-decoder"
+    if not asked and not (usual and blueprint.role == "policy" and options.predict_with_generate is None):
+        return None
+    exam = Exam(subject.items, blueprint, split.columns, options)
+    exam.account(required=bool(asked))
+    return exam
 
 
 def _reference(options: EvalOptions, policy: Origin) -> Origin | None:

@@ -12,13 +12,12 @@ from preftune.data.examples import Example, Opening, Row
 from preftune.data.split import Split
 from preftune.data.splits import inference_split
 from preftune.models.record import saved_columns
-from preftune.options.inference import GenerateOptions
+from preftune.options.decoding import GenerateOptions
 from preftune.progress import progress
 
 if TYPE_CHECKING:
     from preftune.evaluation.author import Author
-
-_REPLIES_AT_A_TIME = 128
+    from preftune.rewards.panel import Panel
 
 
 def main(options: GenerateOptions) -> Iterator[dict[str, Any]]:
@@ -29,8 +28,14 @@ def main(options: GenerateOptions) -> Iterator[dict[str, Any]]:
     output.require_free(columns, split.rows)
 
     from preftune.evaluation.author import Author
+    from preftune.rewards.panel import Panel
 
-    return output.write(_replies(Author(options, split), split.rows, columns, options))
+    author = Author.of(options, split)
+    split.ledger.report("data")
+    panel = (
+        Panel(options, split.columns, author.examples, options.num_samples) if options.reward_count else None
+    )
+    return output.write(_replies(author, panel, split.rows, columns, options))
 
 
 def _new_columns(options: GenerateOptions, split: Split) -> list[str]:
@@ -49,21 +54,16 @@ def _new_columns(options: GenerateOptions, split: Split) -> list[str]:
 
 
 def _replies(
-    author: Author, rows: list[Row], columns: list[str], options: GenerateOptions
+    author: Author, panel: Panel | None, rows: list[Row], columns: list[str], options: GenerateOptions
 ) -> Iterator[tuple[Row, dict[str, Any]]]:
-    size = max(1, _REPLIES_AT_A_TIME // options.num_samples)
     written = cut = 0
     with progress("writing", len(rows)) as advance:
-        for start in range(0, len(rows), size):
-            part = rows[start : start + size]
-            answers = author.answer(dict(enumerate(part, start)))
-            for row in part:
-                replies = answers.get(row, [{}])
-                if options.reward_count and not options.keep_all:
-                    replies = [max(replies, key=lambda reply: reply.get("reward", 0))]
-                for reply in replies:
-                    written, cut = written + bool(reply), cut + (reply.get("finished") is False)
-                    yield row, {name: reply.get(name) for name in columns}
-            advance(len(part), "")
+        for number, replies in author.answer(range(len(rows)), panel):
+            if replies and options.reward_count and not options.keep_all:
+                replies = [max(replies, key=lambda reply: reply["reward"])]
+            for reply in replies or [{}]:
+                written, cut = written + bool(reply), cut + (reply.get("finished") is False)
+                yield rows[number], {name: reply.get(name) for name in columns}
+            advance(1, "")
     if cut:
         say("note", f"the budget cut off {cut:,} of {count(written, 'completion')}; see --max_new_tokens")

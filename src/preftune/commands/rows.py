@@ -1,10 +1,10 @@
 """The output of the commands that hand rows back with new columns."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import IO, Any
 
 from preftune.data.examples import Row
 from preftune.errors import PreftuneError
@@ -19,7 +19,7 @@ class RowOutput:
         self._prefix = options.column_prefix or ""
         self._path = None if options.output is None else Path(options.output).expanduser()
         if self._path:
-            _require_new(self._path)
+            require_new(self._path)
 
     def require_free(self, names: Iterable[str], rows: list[Row]) -> None:
         columns = [self._prefix + name for name in names]
@@ -48,22 +48,28 @@ class RowOutput:
         if not self._path:
             yield from rows
             return
-        self._path.parent.mkdir(parents=True, exist_ok=True)
-        with TemporaryDirectory(dir=self._path.parent) as scratch:
-            draft = Path(scratch, self._path.name)
-            with open_lines(draft, "w") as file:
-                for row in rows:
-                    file.write(as_line(row))
-                    yield row
-            _require_new(self._path)
-            draft.rename(self._path)
+        with written_whole(self._path) as file:
+            for row in rows:
+                file.write(as_line(row))
+                yield row
 
 
-def _require_new(output: Path) -> None:
+@contextmanager
+def written_whole(path: Path) -> Iterator[IO[str]]:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with TemporaryDirectory(dir=path.parent) as scratch:
+        draft = Path(scratch, path.name)
+        with open_lines(draft, "w") as file:
+            yield file
+        require_new(path)
+        draft.rename(path)
+
+
+def require_new(output: Path, flag: str = "--output") -> None:
     if output.exists():
-        raise PreftuneError(f"{output} already exists.", "Choose another --output, or move it away.")
+        raise PreftuneError(f"{output} already exists.", f"Choose another {flag}, or move it away.")
     if output.suffix.lower() in (".csv", ".tsv", ".parquet", ".xlsx", ".gz"):
         raise PreftuneError(
-            f"--output is {output}, but rows are written as JSON Lines.", "End the name in .jsonl."
+            f"{flag} is {output}, but rows are written as JSON Lines.", "End the name in .jsonl."
         )
-    require_writable(output.parent, "--output")
+    require_writable(output.parent, flag)

@@ -1,6 +1,6 @@
 """Which column is which, and how the prompt is made from a row."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -9,6 +9,7 @@ from preftune.data.cells import column_value, plain
 from preftune.data.examples import Example, Row
 from preftune.data.fields import read_text
 from preftune.data.placeholders import Form
+from preftune.data.sampled import made_by_pairs
 from preftune.data.transcripts import prompt_turns
 from preftune.errors import BadRow, PreftuneError, nearest
 from preftune.options.reading import ColumnOptions
@@ -106,6 +107,20 @@ class Columns:
         turn = prompt[last] | {"content": self.prefixes[key] + prompt[last]["content"]}
         return replace(example, prompt=[*prompt[:last], turn, *prompt[last + 1 :]])
 
+    def remade(self, example: Example, opened: Sequence[str] = ()) -> Example:
+        """With the prompt made of its row in this way. An opening stands in for the `opened` columns."""
+        values = {plain(name): value for name, value in example.row.values.items()}
+        if made_by_pairs(values):
+            return example
+        values |= dict.fromkeys([*opened, self.column_of("prompt")] if opened else [], example.prompt)
+        made = self.prompt(Row(values, example.row.where)) or values.get("prompt")
+        example = replace(example, prompt=read_text("prompt", made)) if made else example
+        return self.prefixed(example) if self.prefixes else example
+
+    def opened_by(self, prompt_tokens: list[int] | None) -> list[str]:
+        """The columns of which only the first tokens are the prompt."""
+        return [self.column_of(name) for name in ("prompt", "text") if prompt_tokens]
+
     def __str__(self) -> str:
         parts = [f"{name} is {column}" for name, column in self.names.items()]
         if self.prompt_template:
@@ -118,6 +133,13 @@ class Columns:
 def root_of(path: str, present: Collection[str]) -> str | None:
     """The column that is the path, or that it leads into."""
     return path if path in present else next((name for name in present if path.startswith(f"{name}.")), None)
+
+
+def require_column(rows: Sequence[Row], column: str, flag: str) -> None:
+    if all(column_value(row, column) is None for row in rows):
+        present = list(dict.fromkeys(plain(name) for row in rows for name in row.values))
+        _require(plain(column), present, rows[0].where, f"{flag} names", f"Correct {flag}.")
+        raise PreftuneError(f"{flag} names {quote(column)}, which is empty in every row.", f"Correct {flag}.")
 
 
 def _require(column: str, present: list[str], where: str, user: str, remedy: str) -> None:

@@ -1,7 +1,7 @@
 """From the kind of feedback that there is to a kind that is wanted. Each rule is reported."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import combinations
 from statistics import fmean, median
@@ -79,19 +79,12 @@ class Conversion:
                 self._rule(f"of several, {_PAIRINGS[self._pairing]}; see --pairing")
             made: list[Example] = [
                 recast(Pair, rated, chosen=rated.answers[better], rejected=rated.answers[worse])
-                for better, worse in self._matches(list(rated.scores))
+                for better, worse in matches_among(rated.scores, self._pairing)
             ]
             if made:
                 yield from self._several(made, "pair")
             else:
                 self._ledger.drop(rated.row, "tie" if len(rated.scores) > 1 else "unmatched")
-
-    def _matches(self, scores: list[float]) -> list[tuple[int, int]]:
-        order = sorted(range(len(scores)), key=lambda place: -scores[place])
-        if self._pairing == "all":
-            return [(a, b) for a, b in combinations(order, 2) if scores[a] > scores[b]]
-        worse = [place for place in order if scores[place] < scores[order[0]]]
-        return [(order[0], worse[-1 if self._pairing == "best_worst" else 0])] if worse else []
 
     def _across_rows(self, examples: Iterable[Example]) -> Iterator[Example]:
         """This holds all rows in memory, since a prompt's answers may be anywhere."""
@@ -112,7 +105,7 @@ class Conversion:
                     "an answer that was rated more than once gets its mean score, or its majority's label"
                 )
             scores = [_consensus(same) for same in answers]
-            matches = taking_turns(scores) if in_turns else self._matches(scores)
+            matches = taking_turns(scores) if in_turns else matches_among(scores, self._pairing)
             used = {place for match in matches for place in match}
             reason = "tie" if len(answers) > 1 and not matches and not labelled else "unmatched"
             for example in (e for place, same in enumerate(answers) if place not in used for e in same):
@@ -143,6 +136,15 @@ class Conversion:
                 yield recast(Demonstration, example, completion=example.answers[0])
 
 
+def matches_among(scores: Sequence[float], pairing: str) -> list[tuple[int, int]]:
+    """The places of a better and a worse score."""
+    order = sorted(range(len(scores)), key=lambda place: -scores[place])
+    if pairing == "all":
+        return [(a, b) for a, b in combinations(order, 2) if scores[a] > scores[b]]
+    worse = [place for place in order if scores[place] < scores[order[0]]]
+    return [(order[0], worse[-1 if pairing == "best_worst" else 0])] if worse else []
+
+
 def _consensus(same: list[Example]) -> float:
     """Of labels, 1 or 0; ½ if they are evenly split."""
     if labels := [example.good for example in same if isinstance(example, Labelled)]:
@@ -152,4 +154,5 @@ def _consensus(same: list[Example]) -> float:
 
 def _pair_of(better: Example, worse: Example) -> Pair:
     row = Row(better.row.values, f"{better.row.where} and {worse.row.where.rpartition(', ')[2]}")
-    return recast(Pair, better, row=row, chosen=better.answers[0], rejected=worse.answers[0])
+    answers = {"chosen": better.answers[0], "rejected": worse.answers[0]}
+    return recast(Pair, better, row=row, unfinished=(*better.unfinished, *worse.unfinished), **answers)

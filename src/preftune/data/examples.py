@@ -1,5 +1,6 @@
 """Rows as they were read, and the typed examples that they stand for."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
@@ -30,6 +31,8 @@ class Example:
     tools: list[dict[str, Any]] | None = None
     stratum: str = ""
     """The source, or the value of a column, by which it is weighted."""
+    unfinished: Sequence[Text] = ()
+    """Those of the answers that a budget cut off. A policy is not taught to end there."""
 
     @property
     def answers(self) -> tuple[Text, ...]:
@@ -97,6 +100,7 @@ def recast(kind: type[E], example: Example, **answers: Any) -> E:
         "prompt": example.prompt,
         "tools": example.tools,
         "stratum": example.stratum,
+        "unfinished": example.unfinished,
     }
     return kind(**shared | answers)
 

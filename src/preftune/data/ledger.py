@@ -20,6 +20,7 @@ DROPS = {
     "short_text": "shorter than --min_text_length",
     "bad_label": "labelled bad",
     "tie": "a tie: no answer is better than another",
+    "small_gap": "the scores are closer than --min_gap",
     "unmatched": "in no pair, for want of a better or a worse answer to its prompt, or by --pairing",
 }
 NOTES = {
@@ -27,6 +28,7 @@ NOTES = {
     "answer_cut": "an answer was cut to fit the length limit",
     "empty_prompt": "the prompt is empty",
     "empty_answer": "an answer is empty",
+    "unfinished": "an answer is marked as cut off by its budget, so a policy gets no end token for it",
     "quoted_control_token": "a control token is read as plain text (see --split_special_tokens)",
     "rewritten_by_template": "the chat template leaves out or rewrites part of an answer",
     "turn_left_out": "the chat template leaves out a system or user turn",
@@ -57,6 +59,8 @@ class Ledger:
     """By making several examples of one row; less, by making one of several."""
     remarks: dict[str, str] = field(default_factory=dict)
     """What has been said, with its label, so that it can be said again from the cache."""
+    scorers: list[str] = field(default_factory=list)
+    """The rewards and judges that ranked its answers, where `pairs` made it."""
 
     @property
     def used(self) -> int:

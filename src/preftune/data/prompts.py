@@ -50,18 +50,22 @@ def reply_budgets(options: PromptOptions, feeder: Feeder) -> range:
         or feeding.max_completion_length
         or min(_DEFAULT_BUDGET, feeding.max_length // 2)
     )
-    if most > feeder.longest_reply:
-        raise PreftuneError(
-            f"replies may have {most:,} tokens, but --max_length {feeding.max_length} leaves room for "
-            f"{feeder.longest_reply:,}.",
-            "Lower --max_new_tokens, or raise --max_length.",
-        )
+    require_room(most, feeder)
     if (options.min_reply_budget or 0) > most:
         raise PreftuneError(
             f"--min_reply_budget is {options.min_reply_budget}, but replies may have only {most} tokens.",
             "Lower it, or raise --max_new_tokens.",
         )
     return range(options.min_reply_budget or most, most + 1)
+
+
+def require_room(budget: int, feeder: Feeder) -> None:
+    if budget > feeder.longest_reply:
+        raise PreftuneError(
+            f"replies may have {budget:,} tokens, but --max_length {feeder.feeding.max_length} leaves room "
+            f"for {feeder.longest_reply:,}.",
+            "Lower --max_new_tokens, or raise --max_length.",
+        )
 
 
 def encode_prompts(

@@ -12,7 +12,7 @@ from preftune.data import names
 from preftune.data.cells import MESSAGES_AS_TEXT, column_value, plain, unpacked
 from preftune.data.columns import Columns, cell_text, root_of
 from preftune.data.conversions import Conversion
-from preftune.data.examples import Example, Kinds, Rated, Row
+from preftune.data.examples import Example, Kinds, Rated, Row, Text
 from preftune.data.fields import read_list, word_of
 from preftune.data.files.text import Dialect
 from preftune.data.finder import Finder, Place, paths_of
@@ -20,6 +20,7 @@ from preftune.data.ledger import Ledger
 from preftune.data.placeholders import Form
 from preftune.data.published import PUBLISHED_COLUMNS, Fields, published_as
 from preftune.data.recognition import Wanted, recognise
+from preftune.data.sampled import END_MARKS
 from preftune.data.sources import Part
 from preftune.data.survey import Survey
 from preftune.data.tools import read_tools
@@ -115,8 +116,22 @@ class Reader:
         fields = self._with_verdict(self._prepare(fields) if self._prepare else fields)
         example = self.layout.build(row, fields)
         stratum = cell_text(row, stratum_column).strip() if stratum_column else self._label
-        example = replace(example, tools=read_tools(fields.get("tools")), stratum=stratum)
+        tools, unfinished = read_tools(fields.get("tools")), self._unfinished(example)
+        example = replace(example, tools=tools, stratum=stratum, unfinished=unfinished)
         return self._columns.prefixed(example) if self._columns.prefixes else example
+
+    @cached_property
+    def _end_marks(self) -> list[str]:
+        """A column for each answer, as `pairs` and `generate` write them."""
+        marks = list(END_MARKS.get(self.layout.kind, ()))
+        if not marks or not self.survey.headers.keys() >= set(marks):
+            return []
+        words = {word_of(value) for mark in marks for value in self.survey.values(mark)}
+        return marks if words <= {"true", "false"} else []
+
+    def _unfinished(self, example: Example) -> tuple[Text, ...]:
+        marked = zip(example.answers, self._end_marks, strict=False)
+        return tuple(answer for answer, mark in marked if word_of(column_value(example.row, mark)) == "false")
 
     def _value(self, row: Row, path: str) -> Any:
         if path == _MADE:
@@ -174,7 +189,7 @@ class Reader:
 
     @property
     def _used(self) -> set[str | None]:
-        paths = [*self._found.paths, *self._columns.prompt_columns]
+        paths = [*self._found.paths, *self._columns.prompt_columns, *self._end_marks]
         return {root_of(path, self.survey.headers) for path in paths}
 
     def _check(self) -> None:

@@ -9,6 +9,7 @@ from preftune.data.examples import Demonstration, Example, Labelled, Pair, Row
 from preftune.data.ledger import Ledger
 from preftune.data.reading import Reader, survey_of
 from preftune.data.recognition import Wanted
+from preftune.data.sampled import SAMPLED_FROM, SCORED_BY, SCORER_SEPARATOR, made_by_pairs
 from preftune.data.sources import Part
 from preftune.data.survey import Survey
 from preftune.errors import PreftuneError
@@ -23,11 +24,7 @@ class Stream:
     ) -> None:
         self.ledger = ledger = Ledger(" + ".join(part.label for part in parts), options.skip_bad_rows)
         surveys = [survey_of(part, options, saved, ledger) for part in parts]
-        present = list(dict.fromkeys(column for survey in surveys for column in survey.headers))
-        self.columns = columns = Columns.of(options, saved, present)
-        if columns.exceeds(options):
-            ledger.remark("note", f"reading {ledger.source} as the model was trained: {columns}")
-        columns.require_in(present, surveys[0].where)
+        self.columns = columns = _columns_of(surveys, options, saved, ledger)
         self.rows = sum(survey.count for survey in surveys)
         self._readers = [
             Reader(part.label, survey, _as_far_as_present(columns, survey), wanted, options, ledger)
@@ -57,8 +54,33 @@ class Stream:
         self.ledger.require_rows()
 
 
+def _columns_of(
+    surveys: list[Survey], options: ReadOptions, saved: Columns | None, ledger: Ledger
+) -> Columns:
+    """Rows from `pairs` need none, but the model that learns from them is still to be asked in its way."""
+    own = [survey for survey in surveys if not made_by_pairs(survey.headers)]
+    present = list(dict.fromkeys(column for survey in own for column in survey.headers))
+    columns = Columns.of(options, saved, present or [*map(plain, (saved or Columns()).names.values())])
+    if own:
+        if columns.exceeds(options):
+            ledger.remark("note", f"reading {ledger.source} as the model was trained: {columns}")
+        columns.require_in(present, own[0].where)
+    for survey in (survey for survey in surveys if survey not in own):
+        named = (name for cell in survey.values(SCORED_BY) for name in cell.split(SCORER_SEPARATOR))
+        ledger.scorers = sorted({*ledger.scorers, *named})
+        if columns != Columns():
+            ledger.remark(
+                "note",
+                f"the rows that `preftune pairs` wrote are read as they are, and not so: {columns}\n"
+                f"Their prompts are whole. To change that, remove the column {SAMPLED_FROM}.",
+            )
+    return columns
+
+
 def _as_far_as_present(columns: Columns, survey: Survey) -> Columns:
     """Of several sources, each may have only some of the columns that are named."""
+    if made_by_pairs(survey.headers):
+        return Columns()
     names = {name: path for name, path in columns.names.items() if root_of(plain(path), survey.headers)}
     for path in map(plain, names.values()):
         if path not in survey.headers and not survey.profile(path).shapes:

@@ -1,56 +1,120 @@
-"""A trained policy with the prompts that it is to answer, and the rewards for its replies."""
+"""A trained policy with the prompts that it is to answer."""
 
-from collections import defaultdict
-from typing import Any
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Self
 
-from preftune.data.examples import Row
-from preftune.data.prompts import encode_prompts, reply_budgets
+from preftune.data.examples import Example, Row
+from preftune.data.ledger import Ledger
+from preftune.data.prompts import encode_prompts, reply_budgets, require_room
 from preftune.data.split import Split
-from preftune.models.beams import BeamSearch
+from preftune.data.trees import Item
 from preftune.models.blueprint import Blueprint, draw_up
 from preftune.models.devices import choose_compute
 from preftune.models.loading import load_trained
 from preftune.models.locating import locate_model
-from preftune.models.origin import require_role, unwrap
-from preftune.models.probe import choose_sampler
-from preftune.models.sampling import Distribution, Sampler
-from preftune.models.writer import Writer
-from preftune.options.inference import GenerateOptions
+from preftune.models.origin import Origin, require_role
+from preftune.models.sampling import Distribution
+from preftune.models.writer import Writer, choose_search, in_parts
+from preftune.options.decoding import DecodingOptions
 from preftune.rewards.base import Occasion
 from preftune.rewards.panel import Panel
 
 
+@dataclass(frozen=True)
 class Author:
-    def __init__(self, options: GenerateOptions, split: Split) -> None:
+    """Its weights are loaded when they are first needed, and go when it does."""
+
+    options: DecodingOptions
+    blueprint: Blueprint
+    budgets: range
+    prompts: dict[int, Item]
+    """Under the number of each one's row, which seeds its replies."""
+
+    @classmethod
+    def of(cls, options: DecodingOptions, split: Split) -> Self:
         origin = locate_model(options)
         require_role(origin, "policy")
         blueprint = draw_up(origin, "policy", options, forms=split.forms, training=False)
         prompts = encode_prompts(split.examples, split.ledger, blueprint.feeder, options, options.seed)
-        split.ledger.report("data")
-        self._prompts, self._each = {prompt.example.row: prompt for prompt in prompts}, options.num_samples
-        examples = [prompt.example for prompt in prompts]
-        self._panel = Panel(options, split.columns, examples, self._each) if options.reward_count else None
-        budgets = reply_budgets(options, blueprint.feeder)
-        self._writer = Writer(_sampler(blueprint, options), blueprint, options.seed, budgets)
+        numbers = {row: number for number, row in enumerate(split.rows)}
+        numbered = {numbers[prompt.example.row]: prompt for prompt in prompts}
+        return cls(options, blueprint, reply_budgets(options, blueprint.feeder), numbered)
 
-    def answer(self, rows: dict[int, Row]) -> dict[Row, list[dict[str, Any]]]:
-        """The replies to those of the numbered rows that have a prompt."""
-        prompts = {number: self._prompts[row] for number, row in rows.items() if row in self._prompts}
-        if not prompts:
-            return {}
-        samples = self._writer.write(list(prompts.values()), list(prompts), 0, self._each)
-        rewards = self._panel.reward(samples, Occasion()) if self._panel else None
-        answers = defaultdict(list)
-        for place, sample in enumerate(samples):
-            reply = sample.as_dict() | {"sample": place % self._each}
-            answers[sample.example.row].append(reply | (rewards.of_reply(place) if rewards else {}))
-        return answers
+    def rival(self, origin: Origin, split: Split) -> "Author":
+        """Another policy with the same prompts, budgets and random numbers, but fed in its own way."""
+        require_role(origin, "policy")
+        options = replace(
+            self.options, tokenizer=self.options.tokenizer if _lacks_a_tokenizer(origin) else None
+        )
+        blueprint = draw_up(origin, "policy", options, forms=split.forms, training=False)
+        require_room(self.budgets[-1], blueprint.feeder)
+        ledger = Ledger(
+            f"the prompts, as {origin.name} reads them", split.ledger.skip_bad_rows, len(self.prompts)
+        )
+        own, examples = origin.record.columns if origin.record else split.columns, []
+        remaking, opened = (
+            own.makes_prompt and own != split.columns,
+            split.columns.opened_by(options.prompt_tokens),
+        )
+        for example in self.examples:
+            with ledger.reading(example.row):
+                examples.append(own.remade(example, opened) if remaking else example)
+        items = blueprint.feeder.encode(
+            examples, ledger, drop_overlong=options.overlong == "drop", reply_budget=self.budgets[-1]
+        )
+        split.ledger.absorb(
+            replace(ledger, noted={k: v for k, v in ledger.noted.items() if k not in split.ledger.noted})
+        )
+        trees: dict[Row, Item] = {item.example.row: item for item in items}
+        prompts = {
+            number: prompt._replace(tree=trees[prompt.example.row].tree)
+            for number, prompt in self.prompts.items()
+            if prompt.example.row in trees
+        }
+        return Author(options, blueprint, self.budgets, prompts)
+
+    @property
+    def examples(self) -> list[Example]:
+        return [prompt.example for prompt in self.prompts.values()]
+
+    @cached_property
+    def model(self) -> Any:
+        return load_trained(self.blueprint.origin, self.blueprint, self.options, choose_compute(self.options))
+
+    @cached_property
+    def writer(self) -> Writer:
+        options = self.options
+        distribution = Distribution(
+            0 if options.greedy else options.temperature, options.top_k, options.top_p
+        )
+        search = choose_search(
+            self.model,
+            self.blueprint,
+            choose_compute(options),
+            distribution,
+            options.num_beams,
+            options.length_penalty,
+        )
+        return Writer(search, self.blueprint, options.seed, self.budgets)
+
+    def answer(
+        self, numbers: Sequence[int], panel: Panel | None
+    ) -> Iterator[tuple[int, list[dict[str, Any]]]]:
+        """The replies to each of these rows in turn, with any rewards. A row without a prompt has none."""
+        each = self.options.num_samples
+        for part in in_parts(numbers, each):
+            asked = [number for number in part if number in self.prompts]
+            replies: dict[int, list[dict[str, Any]]] = {number: [] for number in part}
+            if asked:
+                samples = self.writer.write([self.prompts[number] for number in asked], asked, 0, each)
+                rewards = panel.reward(samples, Occasion()) if panel else None
+                for place, sample in enumerate(samples):
+                    reply = sample.as_dict() | {"sample": place % each}
+                    replies[asked[place // each]].append(reply | (rewards.of_reply(place) if rewards else {}))
+            yield from replies.items()
 
 
-def _sampler(blueprint: Blueprint, options: GenerateOptions) -> Sampler:
-    compute = choose_compute(options)
-    model = unwrap(load_trained(blueprint.origin, blueprint, options, compute).eval())
-    if options.num_beams > 1:
-        return BeamSearch(model, compute, blueprint.end_ids, options.num_beams, options.length_penalty)
-    temperature = 0 if options.do_sample is False else options.temperature
-    return choose_sampler(model, blueprint, compute, Distribution(temperature, options.top_k, options.top_p))
+def _lacks_a_tokenizer(origin: Origin) -> bool:
+    return origin.live is not None and not origin.live.name_or_path

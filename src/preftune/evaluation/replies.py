@@ -27,7 +27,14 @@ def describe_replies(
         **rewards.means(),
         **({} if kl is None else {"kl": float(kl.mean())}),
         "entropy": float(-log_probs.mean()),
+        **describe_text(samples),
+    }
+
+
+def describe_text(samples: Sequence[Sample]) -> dict[str, float]:
+    return {
         "length": fmean(len(sample.reply.ids) for sample in samples),
+        "characters": fmean(len(sample.plain.strip()) for sample in samples),
         "repetition": fmean(repetition(sample.reply.ids) for sample in samples),
         "cut_share": fmean(not sample.reply.finished for sample in samples),
     }

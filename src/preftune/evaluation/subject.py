@@ -1,6 +1,8 @@
 """A trained model with the rows that it is to score, fed as it was trained."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
 
 from torch import Tensor
 
@@ -18,6 +20,7 @@ from preftune.models.passes import score_all
 from preftune.models.probe import choose_scorer
 from preftune.models.reference import load_reference
 from preftune.options.inference import InferenceOptions
+from preftune.rewards.models import output_of
 
 
 @dataclass(frozen=True)
@@ -33,11 +36,11 @@ class Subject:
             origin.role == "policy" and "Classification" in type(origin.live).__name__
         ):
             raise untrained_head(origin)
-        if origin.role == "reward" and origin.adapter is None and origin.config.num_labels != 1:
+        if options.reward_label and not origin.has_several_labels:
             raise PreftuneError(
-                f"{origin.name} is a classifier with {origin.config.num_labels} labels, not a reward model.",
-                "Give --model a policy, or a reward model with one output.",
+                f"--reward_label is given, but {origin.name} is not a classifier.", "Remove it."
             )
+        label = output_of(origin, options.reward_label) if origin.has_several_labels else None
         role = options.as_ or origin.role
         require_role(origin, role)
         if role == "judge" and not isinstance(split.examples[0], Pair):
@@ -45,17 +48,19 @@ class Subject:
                 f"a judge compares two answers, and {split.ledger.source} has no pairs.",
                 "Give --data columns named chosen and rejected.",
             )
-        blueprint = draw_up(origin, role, options, forms=split.forms, training=False)
+        blueprint = replace(draw_up(origin, role, options, forms=split.forms, training=False), label=label)
         items = blueprint.feeder.encode(
             split.examples, split.ledger, drop_overlong=options.overlong == "drop"
         )
         split.ledger.report("data")
         return cls(options, blueprint, items)
 
+    @cached_property
+    def model(self) -> Any:
+        return load_trained(self.blueprint.origin, self.blueprint, self.options, choose_compute(self.options))
+
     def scores(self) -> Tensor:
-        compute = choose_compute(self.options)
-        model = load_trained(self.blueprint.origin, self.blueprint, self.options, compute)
-        scorer = choose_scorer(model, self.blueprint, self.options, compute)
+        scorer = choose_scorer(self.model, self.blueprint, self.options, choose_compute(self.options))
         with scorer.engaged():
             return score_all(scorer, self.items, "scoring")
 

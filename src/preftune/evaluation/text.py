@@ -1,55 +1,124 @@
-"""Figures as a small table for a person."""
+"""What each figure is called and how it is written, and figures as small tables."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
+
+from preftune.console import printable
 
 Figures = dict[str, Any]
 
-_LINES: dict[str, tuple[str, Callable[[Any], str]]] = {
-    "n": ("rows", "{:,}".format),
-    "good": ("labelled good", "{:,}".format),
-    "ranked_by": ("ranked by", lambda ranking: ranking.replace("_", " ")),
-    "auc": ("AUC", "{:.3f}".format),
-    "pairs": ("pairs with one prompt", "{:,}".format),
-    "accuracy": ("accuracy", "{:.1%}".format),
-    "interval": ("95% interval", lambda ends: "{:.1%} to {:.1%}".format(*ends)),
-    "ties": ("ties (count half)", "{:,}".format),
-    "length_baseline": ("longer answer wins", "{:.1%}".format),
-    "likelihood_accuracy": ("accuracy by likelihood", "{:.1%}".format),
-    "mean_likelihood_accuracy": ("the same, per token", "{:.1%}".format),
-    "single_order_accuracy": ("accuracy in one order", "{:.1%}".format),
-    "consistency": ("survives the swap", "{:.1%}".format),
-    "share_a": ("picks the first answer", "{:.1%}".format),
-    "good_reward": ("reward of good answers", "{:.3f}".format),
-    "bad_reward": ("reward of bad answers", "{:.3f}".format),
-    "reward": ("reward", "{:.3f}".format),
-    "reward_interval": ("95% interval", lambda ends: "{:.3f} to {:.3f}".format(*ends)),
-    "kl": ("KL estimate", "{:.3f}".format),
-    "entropy": ("entropy per token", "{:.2f}".format),
-    "length": ("tokens per reply", "{:.1f}".format),
-    "repetition": ("repeated token pairs", "{:.1%}".format),
-    "cut_share": ("cut off by the budget", "{:.1%}".format),
-    "loss": ("loss", "{:.4f}".format),
-    "perplexity": ("perplexity", "{:.2f}".format),
+_count, _share, _number = "{:,}".format, "{:.1%}".format, "{:.3f}".format
+_tenths = "{:.1f}".format
+
+
+class Line(NamedTuple):
+    label: str
+    show: Callable[[Any], str]
+    interval: str = ""
+    """The key of its 95% interval."""
+
+    def span(self, ends: list[float]) -> str:
+        return " to ".join(map(self.show, ends))
+
+    def cell(self, figures: Figures, key: str) -> str:
+        if figures.get(key) is None:
+            return ""
+        ends = figures.get(self.interval)
+        return self.show(figures[key]) + (f" ({self.span(ends)})" if ends else "")
+
+
+LINES = {
+    "n": Line("rows", _count),
+    "good": Line("labelled good", _count),
+    "ranked_by": Line("ranked by", lambda ranking: ranking.replace("_", " ")),
+    "auc": Line("AUC", _number, "auc_interval"),
+    "pairs": Line("pairs with one prompt", _count),
+    "accuracy": Line("accuracy", _share, "interval"),
+    "win_rate": Line("win rate", _share, "interval"),
+    "wins": Line("wins", _count),
+    "losses": Line("losses", _count),
+    "ties": Line("ties (count half)", _count),
+    "similar_length_win_rate": Line("win rate at similar length", _share, "similar_length_interval"),
+    "similar_length_n": Line("replies of similar length", _count),
+    "longer_wins": Line("longer reply wins", _share, "longer_wins_interval"),
+    "length_baseline": Line("longer answer wins", _share),
+    "shorter_accuracy": Line("accuracy if shorter wins", _share, "shorter_interval"),
+    "longer_accuracy": Line("accuracy if longer wins", _share, "longer_interval"),
+    "likelihood_accuracy": Line("accuracy by likelihood", _share),
+    "mean_likelihood_accuracy": Line("the same, per token", _share),
+    "single_order_accuracy": Line("accuracy in one order", _share),
+    "consistency": Line("survives the swap", _share),
+    "share_a": Line("picks the first answer", _share),
+    "confidence": Line("mean confidence", _share),
+    "calibration_error": Line("calibration error", _share),
+    "chosen_logp": Line("log-probability, chosen", _tenths),
+    "rejected_logp": Line("log-probability, rejected", _tenths),
+    "good_reward": Line("reward of good answers", _number, "good_reward_interval"),
+    "bad_reward": Line("reward of bad answers", _number, "bad_reward_interval"),
+    "reward": Line("reward", _number, "reward_interval"),
+    "reward_difference": Line("reward difference", "{:+.3f}".format, "reward_difference_interval"),
+    "kl": Line("KL estimate", _number, "kl_interval"),
+    "entropy": Line("entropy per token", "{:.2f}".format),
+    "written": Line("prompts answered", _count),
+    "chrf": Line("chrF", _tenths),
+    "sentence_chrf": Line("chrF, mean by reply", _tenths, "sentence_chrf_interval"),
+    "copy_chrf": Line("chrF of copying", _tenths),
+    "copy_rate": Line("only copies the input", _share),
+    "length": Line("tokens per reply", _tenths),
+    "characters": Line("characters per reply", _tenths),
+    "repetition": Line("repeated token pairs", _share),
+    "cut_share": Line("cut off by the budget", _share),
+    "loss": Line("loss", "{:.4f}".format, "loss_interval"),
+    "perplexity": Line("perplexity", "{:.2f}".format),
 }
+_OF_SUBSETS = (
+    *("n", "accuracy", "length_baseline", "shorter_accuracy", "auc", "loss", "chrf", "copy_rate"),
+    *("win_rate", "reward_difference", "kl"),
+)
+
+
+def pairs_in(figures: Figures) -> int:
+    return figures.get("pairs") or figures["n"]
+
+
+def headline_of(figures: Figures) -> str | None:
+    """The figure that a verdict rests on. Of labelled rows, the pairs if half of the rows are in one."""
+    if "accuracy" in figures and 4 * pairs_in(figures) >= figures["n"]:
+        return "accuracy"
+    if "perplexity" in figures:
+        return "loss"
+    return next((name for name in ("auc", "reward") if name in figures), None)
 
 
 def table(columns: dict[str, Figures]) -> list[list[str]]:
-    """A header row, then a row for each figure."""
-    parts = [key for key in next(iter(columns.values())) if key.startswith("reward/")]
-    lines = _LINES | {key: (key, "{:.3f}".format) for key in parts if len(parts) > 1}
-    rows = [
-        [label, *(show(figures[key]) for figures in columns.values())]
-        for key, (label, show) in lines.items()
-        if all(key in figures for figures in columns.values())
+    """A header row, then a row for each figure that any column has."""
+    parts = dict.fromkeys(key for figures in columns.values() for key in figures if key.startswith("reward/"))
+    lines = LINES | {key: Line(key, _number) for key in parts if len(parts) > 1}
+    rows = [[line.label, *(line.cell(own, key) for own in columns.values())] for key, line in lines.items()]
+    return [["", *columns], *(row for row in rows if any(row[1:]))]
+
+
+def comparison_tables(comparison: Figures) -> list[list[list[str]]]:
+    """What sets one policy against the other, and then what each has by itself."""
+    theirs = {k.removeprefix("baseline_"): v for k, v in comparison.items() if k.startswith("baseline_")}
+    between = {key: value for key, value in comparison.items() if key not in theirs}
+    return [
+        table({"": between}),
+        table({"model": {key: comparison[key] for key in theirs}, "baseline": theirs}),
     ]
-    return [["", *columns], *rows]
 
 
-def plain_table(columns: dict[str, Figures]) -> str:
-    rows = [row for row in table(columns) if any(row)]
-    widths = [max(map(len, cells)) for cells in zip(*rows, strict=True)]
-    return "\n".join("   ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+def subset_table(column: str, subsets: dict[str, Figures]) -> list[list[str]]:
+    """A row for each value of the column, with the main figures."""
+    keys = [key for key in _OF_SUBSETS if any(key in figures for figures in subsets.values())]
+    rows = [[name, *(LINES[key].cell(figures, key) for key in keys)] for name, figures in subsets.items()]
+    return [[column, *(LINES[key].label for key in keys)], *rows]
+
+
+def aligned(rows: list[list[str]]) -> str:
+    cells = [[printable(cell).replace("\n", "\\n") for cell in row] for row in rows if any(row)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("   ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
 
 
 def markdown_table(columns: dict[str, Figures]) -> str:

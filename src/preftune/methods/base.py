@@ -63,6 +63,11 @@ class Method(TrainOptions):
         return "likelihood"
 
     @property
+    def reward_scale(self) -> float | None:
+        """Times a policy's log-ratio to the reference, the reward that its loss reads as log-odds."""
+        return None
+
+    @property
     def needs_reference(self) -> bool:
         return self.ranking.endswith("implicit_reward")
 

@@ -12,7 +12,7 @@ from preftune.kinds import Ranking
 from preftune.lazy import F, torch
 from preftune.methods.base import Batch, Losses, Method
 from preftune.options.schema import About
-from preftune.options.training import ReferenceOptions
+from preftune.options.training import ReferenceOptions, WritingOptions
 
 _RANKINGS: dict[str, Ranking] = {
     "sigmoid": "implicit_reward",
@@ -38,7 +38,7 @@ def ipo_loss(gap: torch.Tensor, beta: float) -> torch.Tensor:
 
 
 @dataclass(frozen=True, kw_only=True)
-class DPO(ReferenceOptions, Method):
+class DPO(ReferenceOptions, WritingOptions, Method):
     """DPO"""
 
     name = "dpo"
@@ -76,6 +76,10 @@ class DPO(ReferenceOptions, Method):
     @property
     def ranking(self) -> Ranking:
         return _RANKINGS[self.loss_type]
+
+    @property
+    def reward_scale(self) -> float | None:
+        return self.beta if self.loss_type == "sigmoid" else None
 
     def losses(self, batch: Batch) -> Losses:
         assert self.beta is not None

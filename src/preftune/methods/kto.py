@@ -14,7 +14,7 @@ from preftune.kinds import Ranking
 from preftune.lazy import torch
 from preftune.methods.base import Batch, Losses, Method
 from preftune.options.schema import About
-from preftune.options.training import ReferenceOptions
+from preftune.options.training import ReferenceOptions, WritingOptions
 
 if TYPE_CHECKING:
     from preftune.data.feeders.base import Feeder
@@ -30,7 +30,7 @@ def kto_loss(
 
 
 @dataclass(frozen=True, kw_only=True)
-class KTO(ReferenceOptions, Method):
+class KTO(ReferenceOptions, WritingOptions, Method):
     """KTO"""
 
     name = "kto"
@@ -56,6 +56,10 @@ class KTO(ReferenceOptions, Method):
     @property
     def ranking(self) -> Ranking:
         return "implicit_reward"
+
+    @property
+    def reward_scale(self) -> float:
+        return self.beta
 
     def arrange(self, items: Sequence[Item], feeder: Feeder) -> Sequence[Item]:
         """Each answer on its own, with an answer to another prompt as its aside."""

@@ -11,6 +11,7 @@ from preftune.kinds import Ranking
 from preftune.lazy import F, torch
 from preftune.methods.base import Batch, Losses, Method
 from preftune.options.schema import About
+from preftune.options.training import WritingOptions
 
 _NEAREST_TO_CERTAIN = -1e-7  # float32 rounds a smaller doubt to none
 
@@ -27,7 +28,7 @@ def odds_ratio_loss(chosen: torch.Tensor, rejected: torch.Tensor) -> torch.Tenso
 
 
 @dataclass(frozen=True, kw_only=True)
-class ORPO(Method):
+class ORPO(WritingOptions, Method):
     """ORPO"""
 
     name = "orpo"

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from preftune.data.examples import Demonstration, Example, Labelled, Pair, recast
 from preftune.data.ledger import Ledger
 from preftune.methods.base import Batch, Losses, Method
+from preftune.options.training import WritingOptions
 
 
 @dataclass(frozen=True, kw_only=True)
-class SFT(Method):
+class SFT(WritingOptions, Method):
     name = "sft"
     role = "policy"
     kinds = (Pair, Labelled, Demonstration)

@@ -64,6 +64,10 @@ class Origin:
         return any("SequenceClassification" in name for name in names)
 
     @property
+    def has_several_labels(self) -> bool:
+        return self.role == "reward" and self.adapter is None and self.config.num_labels > 1
+
+    @property
     def weights(self) -> tuple[str, str | None]:
         """The name and revision of the whole model: of an adapter, its base."""
         if self.adapter is None:

@@ -27,6 +27,10 @@ class Record:
     reference_base: str | None = None
     """If the reference is an adapter, the base that it was put on."""
     columns: Columns = field(default_factory=Columns)
+    beta: float | None = None
+    """What turns a log-ratio to the reference into a reward, where the method has such a factor."""
+    scorers: list[str] = field(default_factory=list)
+    """The rewards and judges that it was trained against, in this run or in one that it continues."""
 
     def write(self, folder: Path) -> None:
         fields = {"format_version": FORMAT_VERSION, **asdict(self)}

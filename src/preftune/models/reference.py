@@ -19,7 +19,7 @@ from preftune.options.common import ModelOptions
 def load_reference(reference: Origin, policy: Blueprint, options: ModelOptions, compute: Compute) -> Scorer:
     """It is fed the policy's very tokens, and gets the same rows for any that were added."""
     require_role(reference, "policy")
-    if problem := _mismatch(reference, policy):
+    if problem := why_not_a_reference(reference, policy):
         raise PreftuneError(
             f"{reference.name} {problem}.", "Give --ref_model the model that the policy was trained from."
         )
@@ -46,7 +46,7 @@ class StartingWeights:
             parameter.data, self._kept[parameter] = other, parameter.data
 
 
-def _mismatch(reference: Origin, policy: Blueprint) -> str | None:
+def why_not_a_reference(reference: Origin, policy: Blueprint) -> str | None:
     if reference.family != policy.origin.family:
         return f"is of another family ({reference.family}) than the policy ({policy.origin.family})"
     if reference.positions and reference.positions < policy.feeder.feeding.max_length:

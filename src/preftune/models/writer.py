@@ -1,18 +1,27 @@
 """Prompts in, replies out: a sampler with the budgets, the seeds and the decoding of one command."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import numpy as np
 
 from preftune.data.replies import Sample
 from preftune.data.trees import Item
 from preftune.errors import NotFinite
+from preftune.models.beams import BeamSearch
 from preftune.models.blueprint import Blueprint
+from preftune.models.devices import Compute
+from preftune.models.origin import unwrap
 from preftune.models.passes import name_rows
-from preftune.models.sampling import Request, Sampler
+from preftune.models.probe import choose_sampler
+from preftune.models.sampling import Distribution, Request, Sampler
+from preftune.progress import progress
 
+T = TypeVar("T")
+
+_REPLIES_AT_A_TIME = 128
 _BUDGET, _SAMPLE = 2, 3  # the plan's order and coins have keys of their own
 
 
@@ -49,7 +58,35 @@ class Writer:
             )
         return samples
 
+    def write_all(self, prompts: Sequence[Item], rows: Sequence[int], each: int, label: str) -> list[Sample]:
+        """As `write` outside training, a part at a time."""
+        samples = []
+        with progress(label, len(prompts)) as advance:
+            for part, numbers in zip(in_parts(prompts, each), in_parts(rows, each), strict=True):
+                samples += self.write(part, numbers, 0, each)
+                advance(len(part), "")
+        return samples
+
     def _budget(self, step: int, row: int) -> int:
         return self.budgets[
             np.random.default_rng((self.seed, step, _BUDGET, row)).integers(len(self.budgets))
         ]
+
+
+def in_parts(prompts: Sequence[T], each: int) -> Iterator[Sequence[T]]:
+    """Large enough to fill a batch with `each` replies to a prompt, and small enough to show progress."""
+    size = max(1, _REPLIES_AT_A_TIME // each)
+    return (prompts[start : start + size] for start in range(0, len(prompts), size))
+
+
+def choose_search(
+    model: Any,
+    blueprint: Blueprint,
+    compute: Compute,
+    distribution: Distribution,
+    beams: int,
+    length_penalty: float = 1.0,
+) -> Sampler:
+    if beams > 1:
+        return BeamSearch(unwrap(model.eval()), compute, blueprint.end_ids, beams, length_penalty)
+    return choose_sampler(model, blueprint, compute, distribution)

@@ -3,12 +3,11 @@
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
-from preftune.errors import PreftuneError
+from preftune.options.exam import ExamOptions
 from preftune.options.judging import JudgeOptions
 from preftune.options.reading import ReadOptions, RecipeOptions
-from preftune.options.sampling import RewardOptions
 from preftune.options.schema import About
-from preftune.options.types import Location, ModelSource
+from preftune.options.types import Location, Locations, ModelSource
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,6 +18,7 @@ class UseOptions(JudgeOptions):
         Literal["judge", "policy"] | None,
         About("use a language model as a judge, or a judge as a policy (default: as trained)"),
     ] = None
+    reward_label: Annotated[str | None, About("for a classifier, the label whose logit is the score")] = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,65 +53,39 @@ class ScoreOptions(RowOutputOptions, InferenceOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class GenerateOptions(RowOutputOptions, RewardOptions, SplitChoice):
-    """Decoding"""
+class MeasureOptions:
+    """Evaluation"""
 
-    num_samples: Annotated[
-        int,
-        About(
-            "replies to each prompt; with a reward, the best is kept",
-            aliases=("num_return_sequences", "best_of"),
-            at_least=1,
-        ),
-    ] = 1
-    keep_all: Annotated[bool, About("with a reward, write every reply and not only the best")] = False
-    do_sample: Annotated[
-        bool | None, About("false takes the likeliest token each time (default: true, without beams)")
-    ] = None
-    temperature: Annotated[float, About("divides the logits; 0 is greedy", at_least=0)] = 1.0
-    top_k: Annotated[int, About("sample among so many likeliest tokens; 0 for all", at_least=0)] = 0
-    top_p: Annotated[
-        float, About("sample among the likeliest tokens that have this much probability", above=0, at_most=1)
-    ] = 1.0
-    num_beams: Annotated[int, About("above 1, beam search instead of sampling", at_least=1)] = 1
-    length_penalty: Annotated[float, About("a beam's score is divided by its length to this power")] = 1.0
-    seed: Annotated[int, About("for the samples, budgets and openings", at_least=0, below=2**32)] = 42
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        beams, greedy = self.num_beams > 1, self.do_sample is False or self.temperature == 0
-        shaped = {
-            "do_sample": self.do_sample,
-            "temperature": self.temperature not in (0, 1),
-            "top_k": self.top_k,
-            "top_p": self.top_p < 1,
-        }
-        if (beams or greedy) and (name := next(filter(shaped.get, shaped), None)):
-            raise PreftuneError(
-                f"--{name} is for sampling, but this is {'beam' if beams else 'greedy'} search.", "Remove it."
-            )
-        if (beams or greedy) and self.num_samples > self.num_beams:
-            raise PreftuneError(
-                f"--num_samples is {self.num_samples}, but the search finds {self.num_beams}.",
-                "Raise --num_beams, or sample.",
-            )
-        if self.length_penalty != 1 and not beams:
-            raise PreftuneError("--length_penalty is for beam search.", "Add --num_beams.")
-        for name in ("keep_all", "missing_eos_penalty"):
-            if getattr(self, name) and not self.reward_count:
-                raise PreftuneError(f"--{name} is given, but there is no reward.", "Remove it.")
+    by: Annotated[str | None, About("also give the figures for each value of this column")] = None
+    max_eval_rows: Annotated[int | None, About("measure a random sample of this size", at_least=1)] = None
+    json: Annotated[bool, About("print one JSON object")] = False
 
 
 @dataclass(frozen=True, kw_only=True)
-class EvalOptions(InferenceOptions):
+class EvalOptions(ExamOptions, MeasureOptions, InferenceOptions):
     """Evaluation"""
 
     ref_model: Annotated[
         ModelSource | None,
         About("the reference for a policy's implicit reward, or none (default: that of its run)"),
     ] = None
-    max_eval_rows: Annotated[int | None, About("measure a random sample of this size", at_least=1)] = None
-    json: Annotated[bool, About("print one JSON object")] = False
+    beta: Annotated[
+        float | None,
+        About("makes that reward log-odds, for calibration (default: that of its DPO or KTO run)", above=0),
+    ] = None
+    preview: Annotated[int, About("the most confident mistakes to show", at_least=0)] = 3
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReportOptions(RecipeOptions):
+    """Report"""
+
+    runs: Annotated[
+        Locations, About("one or more run folders, or files that `compare --output` wrote", positional=True)
+    ]
+    output: Annotated[
+        Location | None, About("the page (default: report.html, in a single run's folder or else here)")
+    ] = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,7 +1,7 @@
 """Options of the commands in which a model writes, and in which what it wrote is rewarded."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated, Any, TypeAlias
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, TypeAlias
 
 from preftune.console import count
 from preftune.errors import PreftuneError
@@ -65,6 +65,8 @@ class PromptOptions(CommonOptions):
 class RewardOptions(JudgeOptions, PromptOptions):
     """Rewards"""
 
+    _for_a_judge: ClassVar[tuple[str, ...]] = ("reference_column", "judge_template", "judge_labels")
+
     reward_model: Annotated[
         Models | None, About("one or more reward models or classifiers", aliases=("reward_model_path",))
     ] = None
@@ -89,7 +91,7 @@ class RewardOptions(JudgeOptions, PromptOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name in ("reference_column", "judge_template", "judge_labels"):
+        for name in self._for_a_judge:
             if getattr(self, name) and self.judge is None:
                 raise PreftuneError(f"--{name} is given, but there is no judge.", "Add --judge.")
         if self.reward_label and not self.reward_model:
@@ -104,6 +106,13 @@ class RewardOptions(JudgeOptions, PromptOptions):
     @property
     def reward_count(self) -> int:
         return len(listed(self.reward_model)) + len(listed(self.reward_function)) + (self.judge is not None)
+
+
+def require_a_reward(options: RewardOptions, command: str) -> None:
+    if not options.reward_count:
+        raise PreftuneError(
+            f"{command} needs a reward.", "Give --reward_model, --reward_function or --judge."
+        )
 
 
 def listed(value: Any) -> list[Any]:

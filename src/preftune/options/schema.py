@@ -31,6 +31,8 @@ class About:
     below: float | None = None
     several: bool = False
     """A flag may have more than one value, which then make a list."""
+    positional: bool = False
+    """Its values may come straight after the command, without the flag."""
     replaces: tuple[str, ...] = ()
     """Options that say the same thing another way: given as a flag, this one beats them in a recipe."""
 

@@ -5,6 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from preftune.errors import PreftuneError
 from preftune.options.common import CommonOptions
+from preftune.options.exam import ExamOptions
 from preftune.options.schema import About
 from preftune.options.types import DataSource, Location, ModelSource
 
@@ -84,6 +85,15 @@ class ReferenceOptions:
     ref_model: Annotated[
         ModelSource | None, About("the model to stay close to (default: --model as it is at the start)")
     ] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class WritingOptions(ExamOptions):
+    """Writing, beside the reference answers"""
+
+    logged_samples: Annotated[
+        int, About("held-out prompts whose replies, before and after, go to samples.jsonl", at_least=0)
+    ] = 4
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,9 +12,11 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
     Location: TypeAlias = str | PathLike[str]
+    Locations: TypeAlias = Location | Sequence[Location]
     ModelSource: TypeAlias = Location | nn.Module
     TokenizerSource: TypeAlias = Location | PreTrainedTokenizerBase
     DataSource: TypeAlias = Location | Sequence[Location] | Iterable[Mapping[str, Any]] | Mapping[str, Any]
 else:
     Location = str
+    Locations = list[str] | Live
     ModelSource = TokenizerSource = DataSource = str | Live

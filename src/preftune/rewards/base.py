@@ -26,6 +26,8 @@ class Occasion:
 
 class Source:
     name: str
+    fingerprint: str
+    """Of its weights or its code."""
 
     def check(self, examples: Sequence[Example], replies_each: int) -> None:
         """Refuse, before anything is sampled, prompts whose replies could not be rewarded."""

@@ -11,6 +11,8 @@ from functools import cache, partial
 from types import SimpleNamespace
 from typing import Any
 
+from xxhash import xxh3_64
+
 from preftune.console import count, quote, say
 from preftune.data.examples import Example, as_answer
 from preftune.data.fields import finite_number
@@ -28,6 +30,7 @@ class FunctionReward(Source):
         self._function = function
         named = getattr(function, "func", function)  # of a partial
         self.name = getattr(named, "__name__", type(named).__name__).strip("<>")
+        self.fingerprint = xxh3_64(_code_of(named).encode()).hexdigest()[:8]
         self._parameters = inspect.signature(function).parameters.values()
         self._columns: dict[str, None] = {}
 
@@ -134,6 +137,14 @@ class FunctionReward(Source):
         frames = traceback.extract_tb(error.__traceback__)
         theirs = [frame for frame in frames if frame.filename != __file__] or frames
         return [frame for frame in theirs if frame.filename == theirs[0].filename][-1]
+
+
+def _code_of(function: Any) -> str:
+    named = function if inspect.isroutine(function) else type(function)
+    try:
+        return inspect.getsource(named)
+    except (OSError, TypeError):  # typed at a prompt, or compiled
+        return named.__qualname__
 
 
 @cache

@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 from itertools import combinations
 from statistics import fmean
+from typing import Any
 
 from preftune.console import say
-from preftune.data import transcripts
-from preftune.data.cells import column_value
 from preftune.data.columns import Columns
 from preftune.data.examples import Example, Pair, recast
-from preftune.data.fields import read_text
+from preftune.data.references import likely_column, reference_of
 from preftune.data.replies import Sample, groups_of
 from preftune.errors import BadRow, PreftuneError
+from preftune.evaluation.metrics import order_figures
 from preftune.models.locating import locate
 from preftune.models.origin import require_role
 from preftune.options.sampling import RewardOptions
@@ -30,14 +30,17 @@ class JudgeReward(Rater):
         require_role(origin, "judge")
         super().__init__(origin, "judge", options, columns)
         self._reference_column = options.reference_column
-        self._likely_columns = [*map(columns.column_of, ("completion", "chosen")), "reference"]
+        self._columns = columns
+        self._questions, self._said_first = 0, 0.0
+
+    @property
+    def share_a(self) -> float | None:
+        """How often it has named the first answer so far. Having seen both orders, a fair judge has ½."""
+        return self._said_first / self._questions if self._questions else None
 
     def check(self, examples: Sequence[Example], replies_each: int) -> None:
         if not self._reference_column and replies_each == 1:
-            present = (
-                name for name in self._likely_columns if column_value(examples[0].row, name) is not None
-            )
-            self._reference_column = next(present, None)
+            self._reference_column = likely_column(examples[0], self._columns)
             if not self._reference_column:
                 raise PreftuneError(
                     "the judge has nothing to compare a prompt's one reply with.",
@@ -56,13 +59,28 @@ class JudgeReward(Rater):
         matches = [match for group in groups_of(samples) for match in combinations(group, 2)]
         pairs = [_pair(samples[a].example, samples[a].plain, samples[b].plain) for a, b in matches]
         results: list[list[float]] = [[] for _ in samples]
-        for (first, second), chance in zip(matches, self._chances(pairs) if pairs else [], strict=True):
+        for (first, second), chance in zip(matches, self._chances(pairs), strict=True):
             results[first].append(chance)
             results[second].append(1 - chance)
         return [fmean(chances or [0.5]) for chances in results]
 
     def _chances(self, pairs: list[Pair]) -> list[float]:
-        return self.rate(pairs)[:, ::2].exp().mean(1).tolist()
+        """Two answers are put to it once, whichever is listed first, and equal answers not at all."""
+        keys = [(pair.row, pair.chosen, pair.rejected) for pair in pairs]
+        asked: dict[tuple[Any, ...], Pair] = {}
+        for (row, first, second), pair in zip(keys, pairs, strict=True):
+            if first != second and (row, second, first) not in asked:
+                asked[row, first, second] = pair
+        chances = {}
+        if asked:
+            verdicts = self.rate(list(asked.values()))
+            self._questions += len(asked)
+            self._said_first += len(asked) * order_figures(verdicts[:, :2], verdicts[:, 2:])["share_a"]
+            for (row, first, second), chance in zip(
+                asked, verdicts[:, ::2].exp().mean(1).tolist(), strict=True
+            ):
+                chances[row, first, second], chances[row, second, first] = chance, 1 - chance
+        return [chances.get(key, 0.5) for key in keys]
 
     def _against_reference(self, sample: Sample) -> Pair:
         """Both begin with the same white space, so that it cannot tell the judge which is which."""
@@ -73,14 +91,9 @@ class JudgeReward(Rater):
     def _reference(self, example: Example) -> str:
         assert self._reference_column
         try:
-            answer = read_text(self._reference_column, column_value(example.row, self._reference_column))
+            return reference_of(example, self._reference_column)
         except BadRow as error:
-            raise PreftuneError(
-                f"{example.row.where}: {error.problem}", f"{error.remedy}, or correct --reference_column."
-            ) from None
-        if isinstance(answer, str) and not transcripts.find_turns(answer):
-            return answer
-        return transcripts.last_reply("", answer) if answer else ""
+            raise PreftuneError(f"{example.row.where}: {error.problem}", f"{error.remedy}.") from None
 
 
 def _pair(example: Example, first: str, second: str) -> Pair:

@@ -42,7 +42,7 @@ def model_rewards(options: RewardOptions, columns: Columns) -> list[ModelReward]
         if origin.role != "reward":
             raise untrained_head(origin)
         require_role(origin, "reward")
-    classifiers = [origin for origin in origins if origin.adapter is None and origin.config.num_labels > 1]
+    classifiers = [origin for origin in origins if origin.has_several_labels]
     labels = listed(options.reward_label)
     if labels and (not classifiers or len(labels) not in (1, len(classifiers))):
         raise PreftuneError(
@@ -51,11 +51,11 @@ def model_rewards(options: RewardOptions, columns: Columns) -> list[ModelReward]
             "Give one label for each such classifier, or one for all. A model with one output needs none.",
         )
     wanted = iter((labels or [None]) * len(classifiers))
-    outputs = {id(origin): _output_of(origin, next(wanted)) for origin in classifiers}
+    outputs = {id(origin): output_of(origin, next(wanted)) for origin in classifiers}
     return [ModelReward(origin, "reward", options, columns, outputs.get(id(origin))) for origin in origins]
 
 
-def _output_of(classifier: Origin, label: str | None) -> int:
+def output_of(classifier: Origin, label: str | None) -> int:
     """By name, and in any letter case unless two labels differ in nothing else."""
     names = {int(index): str(name) for index, name in classifier.config.id2label.items()}
     exact = [index for index, name in names.items() if name == label]

@@ -57,7 +57,8 @@ class Panel:
         for function in functions:  # before any model is loaded
             function.check(prompts, each)
         models = model_rewards(options, columns)
-        judges = [] if options.judge is None else [JudgeReward(options, columns)]
+        self.judge = None if options.judge is None else JudgeReward(options, columns)
+        judges = [self.judge] if self.judge else []
         for rater in (*models, *judges):
             rater.check(prompts, each)
         self._sources = _by_name([*models, *functions, *judges])
@@ -67,6 +68,16 @@ class Panel:
     @property
     def noted(self) -> dict[str, dict[str, int]]:
         return {name: source.noted for name, source in self._sources.items() if source.noted}
+
+    @property
+    def scorers(self) -> list[str]:
+        """As `name@fingerprint`, by which a model remembers what it was trained against."""
+        return [f"{source.name}@{source.fingerprint}" for source in self._sources.values()]
+
+    @property
+    def lineup(self) -> list[str]:
+        """The models by their weights, and the functions by their names."""
+        return [s.name if isinstance(s, FunctionReward) else s.fingerprint for s in self._sources.values()]
 
     def reward(self, samples: Sequence[Sample], occasion: Occasion) -> Rewards:
         started = {name: source.start(samples, occasion) for name, source in self._sources.items()}

@@ -9,10 +9,8 @@ from typing import Any
 from torch import Tensor
 
 from preftune.console import say
-from preftune.data.cells import plain
 from preftune.data.columns import Columns
-from preftune.data.examples import Example, Row
-from preftune.data.fields import read_text
+from preftune.data.examples import Example
 from preftune.data.ledger import NOTES, Ledger
 from preftune.data.replies import Sample
 from preftune.data.trees import Item
@@ -20,6 +18,7 @@ from preftune.errors import BadRow, RewardFailed
 from preftune.kinds import Role
 from preftune.models.blueprint import draw_up
 from preftune.models.devices import choose_compute
+from preftune.models.fingerprints import fingerprint
 from preftune.models.loading import load_trained
 from preftune.models.origin import Origin
 from preftune.models.passes import name_rows, score_trees
@@ -47,8 +46,9 @@ class Rater(Source):
         self.name = short_name(origin.name, role)
         self.feeder = blueprint.feeder
         self._scorer = choose_scorer(load_trained(origin, blueprint, own, compute), blueprint, own, compute)
+        self.fingerprint = fingerprint(self._scorer.model)
         self._own = origin.record.columns if origin.record and origin.record.columns != columns else None
-        self._opened = [columns.column_of(name) for name in ("prompt", "text") if options.prompt_tokens]
+        self._opened = columns.opened_by(options.prompt_tokens)
         self._noted: Counter[str] = Counter()
 
     @property
@@ -84,14 +84,8 @@ class Rater(Source):
         own = self._own
         if own is None:
             return example
-        opening = dict.fromkeys(
-            [*self._opened, own.column_of("prompt")] if self._opened else [], example.prompt
-        )
-        values = {plain(name): value for name, value in example.row.values.items()} | opening
         try:
-            made = own.prompt(Row(values, example.row.where)) or values.get("prompt")
-            example = replace(example, prompt=read_text("prompt", made)) if made else example
-            return own.prefixed(example) if own.prefixes else example
+            return own.remade(example, self._opened)
         except BadRow as error:
             raise RewardFailed(
                 f"{example.row.where}: {error.problem} {self.name} was trained so: {own}.",

@@ -30,7 +30,11 @@ def model_card(method: Method, blueprint: Blueprint, summary: dict[str, Any], *,
         f"{'A LoRA adapter for a' if adapter else 'A'} {kind}, "
         f"trained for {updates} on {count(summary['rows']['used'], 'row')} of "
         f"`{short_name(method.data, 'data')}`. `config.yaml` has every option.",
-        *(["## Held-out results", markdown_table(summary["eval"])] if summary["eval"] else []),
+        *(
+            ["## Held-out results", summary["verdict"], markdown_table(summary["eval"])]
+            if summary["eval"]
+            else []
+        ),
         "## Use",
         f"```python\n{usage(blueprint, adapter)}\n```",
         "`preftune.json` says how it was fed: length limits, templates, prefixes and languages.",

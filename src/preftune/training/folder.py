@@ -14,6 +14,7 @@ import yaml
 from preftune.errors import PreftuneError
 from preftune.models.record import MERGED_BASE
 
+REPORT_FILE = "report.html"
 _WRITTEN_BY_A_RUN = re.compile(
     r"config\.(yaml|json)|(metrics|samples)\.jsonl|(summary|preftune|generation_config)\.json|README\.md|checkpoints"
     r"|(adapter_|value_head|tokenizer|chat_template|model[-.]|vocab\.|merges\.|spiece\.|sentencepiece\.|special_tokens|added_tokens).*"
@@ -28,6 +29,7 @@ class Run:
     summary: dict[str, Any]
     model: Any = field(repr=False)
     tokenizer: Any = field(repr=False)
+    report: Path | None = None
 
 
 def short_name(source: Any, otherwise: str) -> str:

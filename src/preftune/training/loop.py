@@ -16,7 +16,7 @@ from preftune.training.tally import Tally
 
 Figures = dict[str, Any]
 
-_HEADLINES = ("loss", "accuracy", "auc", "reward", "kl")
+_HEADLINES = ("loss", "accuracy", "auc", "reward", "kl", "chrf")
 
 
 class Step(NamedTuple):

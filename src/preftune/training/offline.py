@@ -1,22 +1,26 @@
 """Training on rows that bring their own answers."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from preftune.data.trees import Item
-from preftune.evaluation.figures import batch_of, describe
+from preftune.evaluation.exam import Exam, grade
+from preftune.evaluation.figures import Measured, batch_of
 from preftune.methods.base import Losses
 from preftune.models.cache import cached_scores
 from preftune.models.passes import score_all, score_trees
 from preftune.models.scorer import Scorer, Scores
+from preftune.options.training import WritingOptions
 from preftune.training.loop import Figures, Outcome, Step
 from preftune.training.plan import Plan
 from preftune.training.rig import Rig
 from preftune.training.tally import Tally, total_weight
+
+_MISTAKES_KEPT = 5
 
 
 class Reference(NamedTuple):
@@ -38,18 +42,28 @@ def score_reference(
     return train, cached_scores(scorer, held_out, "held-out reference") if held_out else None
 
 
-@dataclass(frozen=True)
 class OfflineCourse:
-    rig: Rig
-    items: Sequence[Item]
-    held_out: Sequence[Item]
-    reference: Reference | None
+    def __init__(
+        self,
+        rig: Rig,
+        items: Sequence[Item],
+        held_out: Sequence[Item],
+        reference: Reference | None,
+        exam: Exam | None,
+    ) -> None:
+        self._rig, self._items, self._held_out, self._reference, self._exam = (
+            rig,
+            items,
+            held_out,
+            reference,
+            exam,
+        )
+        self._first_scores = reference.held_out if reference and reference.is_the_model else None
 
     def step(self, number: int, rows: list[int]) -> Step:
-        method, learner = self.rig.method, self.rig.learner
-        items = list(map(method.draw, (self.items[row] for row in rows), self.rig.plan.coins(number, rows)))
-        reference = self.reference.train[rows] if self.reference else None
-        aside = self._aside(items, reference)
+        method, learner = self._rig.method, self._rig.learner
+        items = list(map(method.draw, (self._items[row] for row in rows), self._rig.plan.coins(number, rows)))
+        reference = self._reference.train[rows] if self._reference else None
 
         def losses(places: list[int], scores: Scores) -> Losses:
             part = [items[place] for place in places]
@@ -57,23 +71,46 @@ class OfflineCourse:
             batch = batch_of(part, scores.totals.view(len(part), -1), own)
             return method.losses(replace(batch, aside=aside))
 
-        tally = learner.backward(items, losses)
+        with self._rig.engaged():
+            aside = self._aside(items, reference)
+            tally = learner.backward(items, losses)
         return Step(tally, sum(item.tree.size for item in items), learner.apply(items))
 
     def evaluate(self, number: int) -> Figures:
-        method, reference = self.rig.method, self.reference
-        known = reference.held_out if reference and reference.is_the_model and number == 0 else None
-        scores = score_all(self.rig.scorer, self.held_out, "evaluating") if known is None else known
-        batch = batch_of(self.held_out, scores, reference.held_out if reference else None)
-        tally = Tally.of([method.losses(batch)], total_weight(method, self.held_out))
-        return tally.means() | describe(batch, method.ranking)
+        rig, scores = self._rig, self._first_scores
+        if number or scores is None:
+            with rig.engaged():
+                scores = score_all(rig.scorer, self._held_out, "evaluating")
+        if self._first_scores is None:
+            self._first_scores = scores
+        measured, last = self._measured(scores), number == rig.plan.steps
+        tally = Tally.of([rig.method.losses(measured.batch)], total_weight(rig.method, self._held_out))
+        figures = tally.means() | measured.figures | self._sit_the_exam(number, last=last)
+        if last and measured.ranked:
+            rig.log_samples(number, "mistakes", measured.ranked.mistakes(_MISTAKES_KEPT))
+        return figures | (measured.gain_over(self._measured(self._first_scores)) if number else {})
+
+    def _measured(self, scores: Tensor) -> Measured:
+        batch = batch_of(self._held_out, scores, self._reference.held_out if self._reference else None)
+        return Measured(batch, self._rig.method.ranking, self._rig.method.reward_scale)
+
+    def _sit_the_exam(self, number: int, *, last: bool) -> Figures:
+        """A glimpse, which gets no grade, is taken only before and after training."""
+        rig, method = self._rig, self._rig.method
+        if self._exam is None or not isinstance(method, WritingOptions):
+            return {}
+        if number and not last and not method.predict_with_generate:
+            return {}
+        answers = self._exam.sit(rig.model, rig.scorer.compute)
+        rig.log_samples(number, "eval", [answer.as_dict() for answer in answers[: method.logged_samples]])
+        return grade(answers) if method.predict_with_generate else {}
 
     def _aside(self, items: Sequence[Item], reference: Tensor | None) -> Tensor | None:
         """Scored for the whole update before any of its passes, so that each of them sees the same."""
         asides = [item.aside for item in items if item.aside]
         if not asides:
             return None
-        scores = score_trees(self.rig.scorer, asides)
+        scores = score_trees(self._rig.scorer, asides)
         if reference is not None:
             scores -= reference[:, -scores.shape[1] :]
-        return scores.to(self.rig.scorer.compute.device)
+        return scores.to(self._rig.scorer.compute.device)

@@ -5,14 +5,11 @@ from dataclasses import dataclass
 
 from preftune.data.replies import Sample
 from preftune.data.trees import Item
-from preftune.evaluation.metrics import mean_interval
-from preftune.progress import progress
+from preftune.evaluation.intervals import Estimate, units_of
 from preftune.rewards.base import Occasion
 from preftune.rewards.panel import Panel
 from preftune.training.loop import Figures, Step
 from preftune.training.reinforcer import Reinforcer
-
-_HELD_OUT_AT_A_TIME = 128
 
 
 @dataclass
@@ -22,6 +19,7 @@ class OnlineCourse:
     prompts: Sequence[Item]
     held_out: Sequence[Item]
     _first_replies: Sequence[Sample] = ()
+    _first_rewards: Sequence[float] = ()
 
     def step(self, number: int, rows: list[int]) -> Step:
         each = self.reinforcer.method.replies_per_prompt
@@ -30,17 +28,16 @@ class OnlineCourse:
 
     def evaluate(self, number: int) -> Figures:
         """One reply to each prompt, from the same random numbers every time: only the model differs."""
-        samples: list[Sample] = []
-        with progress("evaluating", len(self.held_out)) as advance:
-            for start in range(0, len(self.held_out), _HELD_OUT_AT_A_TIME):
-                prompts = self.held_out[start : start + _HELD_OUT_AT_A_TIME]
-                samples += self.reinforcer.writer.write(prompts, range(start, start + len(prompts)), 0, 1)
-                advance(len(prompts), "")
+        samples = self.reinforcer.writer.write_all(self.held_out, range(len(self.held_out)), 1, "evaluating")
         occasion = self._occasion(number + 1)
         occasion.rivals = self._first_replies = self._first_replies or samples
         rewards = self.panel.reward(samples, occasion)
-        figures = self.reinforcer.measure(number, samples, rewards)
-        return {"n": len(samples), **figures, "reward_interval": mean_interval(rewards.totals)}
+        self._first_rewards = self._first_rewards or rewards.totals
+        mean, units = Estimate.mean(rewards.totals), units_of([sample.example for sample in samples])
+        figures = {"n": len(samples), **self.reinforcer.measure(number, samples, rewards)}
+        gain = mean - Estimate.mean(self._first_rewards)
+        change = {"gain": gain.value, "gain_interval": gain.interval(units)} if number else {}
+        return figures | {"reward_interval": mean.interval(units)} | change
 
     def _occasion(self, step: int) -> Occasion:
         plan = self.reinforcer.rig.plan

@@ -58,9 +58,9 @@ def as_recipe(method: Method) -> tuple[dict[str, Any], str]:
         if value is None or name not in (*_PATHS, *_LISTS_OF_PATHS):
             recipe[name] = value
         elif name in _PATHS and isinstance(value, str):
-            recipe[name] = _absolute(value)
+            recipe[name] = absolute(value)
         elif names_several(value):
-            recipe[name] = [_absolute(str(entry)) for entry in value]
+            recipe[name] = [absolute(str(entry)) for entry in value]
         else:
             objects.append(name)
     del recipe["config"]
@@ -70,7 +70,7 @@ def as_recipe(method: Method) -> tuple[dict[str, Any], str]:
     return recipe, comment
 
 
-def _absolute(name: str) -> str:
+def absolute(name: str) -> str:
     """A function's name may follow its file's."""
     path = Path(name).expanduser()
     local = path.exists() or "*" in name or ".py:" in name

@@ -151,5 +151,4 @@ class Reinforcer:
         rollout: Rollout,
         most: int,
     ) -> None:
-        rows = sample_rows(samples[:most], rewards, self._kl(rollout))
-        self.rig.log_samples([{"step": number, "split": split, **row} for row in rows], f"{split}_samples")
+        self.rig.log_samples(number, split, sample_rows(samples[:most], rewards, self._kl(rollout)))

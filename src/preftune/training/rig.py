@@ -1,7 +1,7 @@
 """A model set up for training, with its optimizer, its tracker and its folder."""
 
 import platform
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from importlib.metadata import version
@@ -13,6 +13,9 @@ from accelerate.utils import set_seed
 from preftune.console import count, say
 from preftune.data.columns import Columns
 from preftune.errors import PreftuneError
+from preftune.evaluation import symptoms, verdicts
+from preftune.evaluation.history import History
+from preftune.evaluation.report.page import report_of_a_run
 from preftune.methods.base import Method
 from preftune.methods.online import OnlineMethod
 from preftune.models.blueprint import Blueprint, draw_up
@@ -38,6 +41,8 @@ from preftune.version import FORMAT_VERSION, __version__
 
 M = TypeVar("M", bound=Method)
 
+_TRACKED_COLUMNS = ("prompt", "completion", "reference", "chosen", "rejected", "reward")
+
 
 @dataclass(frozen=True)
 class Setup:
@@ -47,6 +52,8 @@ class Setup:
     named_reference: Origin | None
     columns: Columns
     folder: RunFolder
+    scorers: Sequence[str] = ()
+    """The rewards that the run learns from, or that ranked its pairs."""
 
     @classmethod
     def of(cls, method: Method, forms: set[type], columns: Columns, folder: RunFolder) -> Self:
@@ -69,7 +76,16 @@ class Setup:
         return load_reference(named, self.blueprint, method, choose_compute(method)) if named else None
 
     def record(self, method: Method) -> Record:
-        record = Record(method.name, self.blueprint.feeder.feeding, method.ranking, columns=self.columns)
+        earlier = self.blueprint.origin.record
+        scorers = sorted({*self.scorers, *(earlier.scorers if earlier else [])})
+        record = Record(
+            method.name,
+            self.blueprint.feeder.feeding,
+            method.ranking,
+            columns=self.columns,
+            beta=method.reward_scale,
+            scorers=scorers,
+        )
         reference = self.named_reference or self.blueprint.origin
         # A model in memory may differ from the one that it was loaded from.
         if not method.needs_reference or reference.live is not None:
@@ -118,12 +134,14 @@ class Rig:
         self.folder.log("metrics.jsonl", [figures])
         self._accelerator.log(figures, step=figures["step"])
 
-    def log_samples(self, samples: list[dict[str, Any]], table: str) -> None:
-        self.folder.log("samples.jsonl", samples)
-        columns = ["prompt", "completion", "reward"]
-        cells = [[str(sample["prompt"]), sample["completion"], sample["reward"]] for sample in samples]
-        for tracker in self._accelerator.trackers if samples else []:
-            tracker.log_table(table, columns=columns, data=cells, step=samples[0]["step"])
+    def log_samples(self, step: int, split: str, samples: list[dict[str, Any]]) -> None:
+        if not samples:
+            return
+        self.folder.log("samples.jsonl", [{"step": step, "split": split, **sample} for sample in samples])
+        columns = [name for name in _TRACKED_COLUMNS if name in samples[0]]
+        cells = [[row[name] if name == "reward" else str(row[name]) for name in columns] for row in samples]
+        for tracker in self._accelerator.trackers:
+            tracker.log_table(f"{split}_samples", columns=columns, data=cells, step=step)
 
     def checkpoint(self, step: int) -> Path:
         return self._saver.checkpoint(self.folder.checkpoint(step))
@@ -143,12 +161,15 @@ class Rig:
             "fast_path": self.scorer.path == "fast",
             "versions": _versions(),
         }
+        history = replace(History.read(path), summary=summary)
+        summary |= verdicts.on_run(history).as_dict()
+        summary["warnings"] = [*account.get("warnings", []), *symptoms.of_run(history)]
         self.folder.write_summary(summary)
         card = model_card(self.method, self.blueprint, summary, adapter=model is not unwrap(model))
         (path / "README.md").write_text(card, encoding="utf-8")
         # Passed to a later call, the object now leads to its tokenizer and record, and to its own weights.
         model.name_or_path = str(path.resolve())
-        return Run(path, summary, model, self.blueprint.tokenizer)
+        return Run(path, summary, model, self.blueprint.tokenizer, report_of_a_run(history))
 
 
 def _named_reference(method: Method, policy: Origin) -> Origin | None:

@@ -134,6 +134,8 @@ def _oddities(example: Example) -> set[str]:
     for answer in example.answers:
         if not transcripts.last_reply(example.prompt, answer) and not calls_tools(answer):
             notes.add("empty_answer")
+        if answer in example.unfinished:
+            notes.add("unfinished")
     if not example.prompt and (not example.answers or column_value(example.row, "prompt") is not None):
         notes.add("empty_prompt")
     return notes

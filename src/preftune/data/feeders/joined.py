@@ -34,7 +34,10 @@ class JoinedFeeder(Feeder):
 
         @cache
         def without(turns: int) -> list[Path]:
-            paths = (mark(dialogue, turns, self.vocabulary, self._role) for dialogue in dialogues)
+            paths = (
+                mark(dialogue, turns, self.vocabulary, self._role, finished=answer not in example.unfinished)
+                for dialogue, answer in zip(dialogues, example.answers, strict=True)
+            )
             return [self._answer_capped(path, notes) for path in paths]
 
         def prompt_excess(turns: int) -> int:

@@ -21,7 +21,7 @@ class Path(NamedTuple):
         return self.context.stop + self.tokens[self.context.stop :].answer_start
 
 
-def mark(dialogue: Dialogue, skip: int, vocabulary: Vocabulary, role: Role) -> Path:
+def mark(dialogue: Dialogue, skip: int, vocabulary: Vocabulary, role: Role, *, finished: bool) -> Path:
     rendered = dialogue.render(skip)
     # A reward model reads all that the template writes, as it will under plain transformers.
     encoding = vocabulary.encode(
@@ -36,7 +36,7 @@ def mark(dialogue: Dialogue, skip: int, vocabulary: Vocabulary, role: Role) -> P
     if role == "reward":
         closing = [] if templated else vocabulary.closing
     else:
-        body, closing = ending(body, vocabulary.end_ids, closed=rendered.closed)
+        body, closing = ending(body, vocabulary.end_ids, closed=rendered.closed, finished=finished)
     if not opening and (body.answer_start == 0 if role == "policy" else not len(body) and not closing):
         opening = [vocabulary.start_id]
     tokens = Tokens.of(opening, scored=False) + body + Tokens.of(closing, scored=True)
@@ -56,11 +56,16 @@ def _context(rendered: Rendered, encoding: Encoding, offset: int) -> range:
     return range(*(offset + int((encoding.ends <= edge).sum()) for edge in rendered.context))
 
 
-def ending(body: Tokens, end_ids: list[int], *, closed: bool = False) -> tuple[Tokens, list[int]]:
-    """Exactly one end token: the last that the text brings, else the model's own."""
+def ending(
+    body: Tokens, end_ids: list[int], *, finished: bool, closed: bool = False
+) -> tuple[Tokens, list[int]]:
+    """Exactly one end token: the last that the text brings, else the model's own.
+
+    An unfinished answer gets none, unless it has no other token to be scored on.
+    """
     closing = body.ids[-1:].tolist() if closed else end_ids[:1]
     end = len(body) - closed
     while end and body.scored[end - 1] and body.ids[end - 1] in end_ids:
         end -= 1
         closing = closing if closed else [int(body.ids[end])]
-    return body[:end], closing
+    return body[:end], closing if finished or not body.scored[:end].any() else []

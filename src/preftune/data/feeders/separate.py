@@ -33,7 +33,10 @@ class SeparateFeeder(Feeder):
             notes.add("empty_prompt")
         prefix = self._source(example, dialogues[0], source, notes, spelling)
         branches = [
-            self._target(example, dialogue.render(), target, notes, spelling) for dialogue in dialogues
+            self._target(
+                example, dialogue.render(), target, notes, spelling, finished=answer not in example.unfinished
+            )
+            for dialogue, answer in zip(dialogues, example.answers, strict=True)
         ]
         return Item(example, Tree(prefix, tuple(branches)))
 
@@ -90,7 +93,14 @@ class SeparateFeeder(Feeder):
         return frame.around(ids[:system] + ids[max(system, len(ids) - room + system) :])
 
     def _target(
-        self, example: Example, rendered: Rendered, frame: Frame, notes: set[str], spelling: SpellingCheck
+        self,
+        example: Example,
+        rendered: Rendered,
+        frame: Frame,
+        notes: set[str],
+        spelling: SpellingCheck,
+        *,
+        finished: bool,
     ) -> Tokens:
         start = rendered.context.end
         encoding = self.vocabulary.encode(rendered.text[start:])
@@ -98,7 +108,7 @@ class SeparateFeeder(Feeder):
         scored = encoding.touching([Span(span.start - start, span.end - start) for span in rendered.scored])
         if len(rendered.scored) == 1 and rendered.scored[0].start == start:
             scored[:] = True  # a word-start mark may be a token of its own, with no character
-        body, closing = ending(Tokens(encoding.ids, scored), self.vocabulary.end_ids)
+        body, closing = ending(Tokens(encoding.ids, scored), self.vocabulary.end_ids, finished=finished)
         labels = Tokens.of(frame.opening, scored=True) + body + Tokens.of(closing, scored=True)
         limit = self.feeding.max_completion_length or self.feeding.max_length
         if len(labels) > limit:

@@ -1,0 +1,99 @@
+"""`pairs`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import fields, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from xxhash import xxh3_64
+
+from preftune.commands.journal import Journal, journal_of
+from preftune.commands.rows import RowOutput
+from preftune.console import count, say
+from preftune.data.columns import require_column
+from preftune.data.examples import Example, Opening
+from preftune.data.making import PairMaker
+from preftune.data.splits import inference_split
+from preftune.models.record import saved_columns
+from preftune.options.common import ModelOptions
+from preftune.options.decoding import PairsOptions
+from preftune.options.inference import RowOutputOptions
+from preftune.options.reading import ReadOptions
+from preftune.progress import progress
+
+if TYPE_CHECKING:
+    from preftune.evaluation.author import Author
+    from preftune.rewards.panel import Panel
+
+_FREE_TO_CHANGE = {
+    *(field.name for part in (ModelOptions, ReadOptions) for field in fields(part)),
+    *("reward_model", "reward_function", "judge", "split"),
+    *("output", "resume", "min_gap", "keep_columns"),
+}
+"""When a job is continued. The models and the data are known by their contents instead."""
+
+
+def main(options: PairsOptions) -> Iterator[dict[str, Any]]:
+    output = RowOutput(RowOutputOptions(output=options.output))
+    saved = saved_columns(options.model, options.model_revision)
+    split = inference_split(replace(options, pairing=None), (Example, Opening), saved)
+    for column in options.keep_columns or []:
+        require_column(split.rows, column, "--keep_columns")
+    maker = PairMaker(options, split)
+
+    from preftune.evaluation.author import Author
+    from preftune.rewards.panel import Panel
+
+    author = Author.of(options, split)
+    panel = (
+        Panel(options, split.columns, author.examples, options.num_samples) if options.reward_count else None
+    )
+    path = None if options.output is None else Path(options.output).expanduser()
+    with journal_of(path, _job(author, panel, options), resume=options.resume) as journal:
+        _write_replies(author, panel, journal)
+        rows = [
+            row
+            for entry in journal.entries
+            for row in maker.pairs(
+                author.prompts[entry["row"]].example, entry, author.blueprint.feeder.feeding
+            )
+        ]
+        maker.conclude(kept=path is not None)
+        written = list(output.write_whole(rows))
+    yield from written
+
+
+def _write_replies(author: Author, panel: Panel | None, journal: Journal) -> None:
+    done = len(journal.entries)
+    if done:
+        say("resuming", f"{done:,} of {count(len(author.prompts), 'prompt')} were answered before")
+    scorers = panel.scorers if panel else []
+    if done and journal.entries[-1]["scorers"] != scorers:
+        say("warning", "a reward function's code has changed since; those prompts keep their earlier scores")
+    with progress("writing", len(author.prompts) - done) as advance:
+        for number, replies in author.answer(list(author.prompts)[done:], panel):
+            kept = [
+                {key: reply.get(key) for key in ("completion", "finished", "reward")} for reply in replies
+            ]
+            journal.add({"row": number, "scorers": scorers, "replies": kept})
+            advance(1, "")
+
+
+def _job(author: Author, panel: Panel | None, options: PairsOptions) -> dict[str, Any]:
+    """A function is known by its name alone, since mending it is a likely reason to continue."""
+    from preftune.models.fingerprints import fingerprint
+
+    prompts = xxh3_64()
+    for number, prompt in author.prompts.items():
+        prompts.update(
+            repr([number, prompt.example.prompt, prompt.example.row.values]).encode(errors="replace")
+        )
+        prompts.update(prompt.tree.prefix.tobytes())
+    names = [field.name for field in fields(options) if field.name not in _FREE_TO_CHANGE]
+    return {f"--{name}": getattr(options, name) for name in names} | {
+        "the model": fingerprint(author.model),
+        "the rewards": panel.lineup if panel else None,
+        "the data": prompts.hexdigest(),
+    }

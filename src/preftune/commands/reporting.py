@@ -1,0 +1,46 @@
+"""`report`."""
+
+from pathlib import Path
+
+from preftune.console import say
+from preftune.errors import PreftuneError
+from preftune.evaluation.history import History, read_mapping
+from preftune.evaluation.report.page import is_a_report, write_report
+from preftune.evaluation.text import Figures
+from preftune.options.inference import ReportOptions
+from preftune.options.sampling import listed
+from preftune.training.folder import REPORT_FILE, require_writable
+
+
+def main(options: ReportOptions) -> Path:
+    """A comparison that lies in a run's folder is shown without being named."""
+    paths = list(
+        {path.resolve(): path for path in (Path(name).expanduser() for name in listed(options.runs))}.values()
+    )
+    folders = [path for path in paths if not path.is_file()]
+    runs = [History.read(folder) for folder in folders]
+    beside = [file for folder in folders for file in sorted(folder.glob("comparison*.json"))]
+    files = {file.resolve(): file for file in (*filter(Path.is_file, paths), *beside)}
+    comparisons = [_comparison(file) for file in files.values()]
+
+    default = folders[0] / REPORT_FILE if len(folders) == 1 else Path(REPORT_FILE)
+    output = default if options.output is None else Path(options.output).expanduser()
+    if output.exists() and not is_a_report(output):
+        raise PreftuneError(
+            f"{output} exists, and is not a report.", "Choose another --output, or move it away."
+        )
+    require_writable(output.parent, "--output")
+    if output.exists():
+        say("note", f"replacing the earlier report {output}")
+    write_report(output, runs, comparisons)
+    return output
+
+
+def _comparison(file: Path) -> Figures:
+    figures = read_mapping(file) if file.suffix == ".json" else {}
+    if not {"win_rate", "verdict", "samples"} <= figures.keys():
+        raise PreftuneError(
+            f"{file} is not a comparison.",
+            "Name a run's folder, or a file that `preftune compare --output` wrote.",
+        )
+    return figures

@@ -1,0 +1,20 @@
+"""The columns by which rows that a model wrote are known again when they are read."""
+
+from collections.abc import Collection
+
+from preftune.data.examples import Demonstration, Example, Labelled, Pair
+
+END_MARKS: dict[type[Example], tuple[str, ...]] = {
+    Pair: ("chosen_finished", "rejected_finished"),
+    Labelled: ("finished",),
+    Demonstration: ("finished",),
+}
+"""For each answer, the column that is false if a budget cut it off."""
+
+SAMPLED_FROM, SCORED_BY = "sampled_from", "scored_by"
+SCORER_SEPARATOR = " + "
+
+
+def made_by_pairs(columns: Collection[str]) -> bool:
+    """Such rows hold whole prompts: any template or prefix is in them already."""
+    return {"prompt", "chosen", "rejected", SAMPLED_FROM, *END_MARKS[Pair]} <= set(columns)

@@ -1,0 +1,1 @@
+"""One offline HTML page on whether it worked. It has no script, and asks for nothing."""

@@ -1,0 +1,183 @@
+"""What a page says of each run, and of how several differ."""
+
+import json
+import shlex
+from collections import Counter
+from dataclasses import dataclass, fields
+from typing import Any, NamedTuple
+
+from preftune.data.ledger import DROPS, NOTES, unknown_shares
+from preftune.evaluation import symptoms, verdicts
+from preftune.evaluation.history import History
+from preftune.evaluation.text import Figures
+from preftune.training.folder import short_name
+
+_MOST_SAMPLES = 6
+
+
+class Side(NamedTuple):
+    label: str
+    text: Any
+    note: str = ""
+    ahead: bool = False
+
+
+class Card(NamedTuple):
+    prompt: Any
+    sides: list[Side]
+    note: str = ""
+
+
+def named(runs: list[History]) -> dict[str, History]:
+    """By their folders' names, or by their paths where the names are the same."""
+    names = [run.folder.resolve().name for run in runs]
+    times = Counter(names)
+    return {name if times[name] == 1 else str(run.folder): run for name, run in zip(names, runs, strict=True)}
+
+
+def differing_options(runs: dict[str, History]) -> list[list[str]]:
+    options = [{"method": run.method} | run.options for run in runs.values()]
+    names = [name for name in dict.fromkeys(name for own in options for name in own) if name != "output_dir"]
+    differing = [name for name in names if any(own.get(name) != options[0].get(name) for own in options)]
+    return [["", *runs], *([name, *(_written(own.get(name, "")) for own in options)] for name in differing)]
+
+
+def matches_of(comparison: Figures) -> list[Card]:
+    """The first ones, whoever won them."""
+    return [
+        Card(row["prompt"], _facing(("baseline", _of_the_baseline(row)), ("model", row)))
+        for row in comparison["samples"][:_MOST_SAMPLES]
+    ]
+
+
+@dataclass(frozen=True)
+class Account:
+    run: History
+
+    @property
+    def title(self) -> str:
+        model, data = (
+            short_name(self.run.options.get(name), f"{name} in memory") for name in ("model", "data")
+        )
+        return f"{self.run.method} of {model} on {data}"
+
+    @property
+    def verdict(self) -> verdicts.Verdict:
+        return verdicts.on_run(self.run)
+
+    @property
+    def warnings(self) -> list[str]:
+        return list(dict.fromkeys([*self.run.summary.get("warnings", []), *symptoms.of_run(self.run)]))
+
+    @property
+    def counts(self) -> list[list[str]]:
+        """A column for training, and one for the held-out rows."""
+        ledgers = {
+            label: rows
+            for label, key in (("training", "rows"), ("held out", "eval_rows"))
+            if (rows := self.run.summary.get(key))
+        }
+        lines: dict[str, dict[str, str]] = {}
+        for label, rows in ledgers.items():
+            numbers = {
+                "read": rows["read"],
+                "made by converting": rows.get("added"),
+                "set aside": rows["held_out"],
+            }
+            numbers |= {f"dropped: {DROPS.get(key, key)}": number for key, number in rows["dropped"].items()}
+            numbers |= {"used": rows["used"]}
+            numbers |= {f"kept: {NOTES.get(key, key)}": number for key, number in rows["noted"].items()}
+            for name, number in numbers.items():
+                if number:
+                    lines.setdefault(name, {})[label] = f"{number:,}"
+        cells = [[name, *(own.get(label, "") for label in ledgers)] for name, own in lines.items()]
+        return [["rows", *ledgers], *cells] if cells else []
+
+    @property
+    def remarks(self) -> list[str]:
+        summary = self.run.summary
+        unknown = summary.get("rows", {}).get("unknown_tokens")
+        of_rewards = [
+            f"for {name}, {NOTES.get(key, key)} ({number:,} times)"
+            for name, noted in summary.get("reward_inputs", {}).items()
+            for key, number in noted.items()
+        ]
+        return [
+            *summary.get("data_warnings", []),
+            *([unknown_shares(unknown)] if unknown else []),
+            *of_rewards,
+        ]
+
+    @property
+    def replies(self) -> list[Card]:
+        """To held-out prompts, before and after; without those, the last step's."""
+        rows = self._rows("eval")
+        if not rows:
+            rows = self._rows("train")
+            latest = [row for row in rows if row["step"] == rows[-1]["step"]][:_MOST_SAMPLES]
+            return [Card(row["prompt"], _facing((f"step {row['step']}", row))) for row in latest]
+        first, last = ([row for row in rows if row["step"] == rows[end]["step"]] for end in (0, -1))
+        cards = []
+        for before, after in zip(first[:_MOST_SAMPLES], last, strict=False):
+            sides = _facing(("before", before), *([("after", after)] if after["step"] else []))
+            reference = [Side("reference", after["reference"])] if "reference" in after else []
+            cards.append(Card(after["prompt"], sides + reference))
+        return cards
+
+    @property
+    def mistakes(self) -> list[Card]:
+        cards = []
+        for row in self._rows("mistakes"):
+            sure = f"{row['confidence']:.0%} sure" if "confidence" in row else f"by {row['margin']:.3g}"
+            sides = [Side("chosen", row["chosen"]), Side("rejected", row["rejected"], f"preferred, {sure}")]
+            cards.append(Card(row["prompt"], sides, row["where"]))
+        return cards
+
+    @property
+    def command(self) -> str:
+        recipe = shlex.quote(str(self.run.folder / "config.yaml"))
+        return f"preftune {self.run.method} --config {recipe} --output_dir NEW_FOLDER"
+
+    @property
+    def changed_options(self) -> list[list[str]]:
+        from preftune.commands import COMMANDS
+
+        command = COMMANDS.get(self.run.method)
+        defaults = {field.name: field.default for field in fields(command.options)} if command else {}
+        changed = {name: value for name, value in self.run.options.items() if value != defaults.get(name)}
+        return [["option", "value"], *([name, _written(value)] for name, value in changed.items())]
+
+    @property
+    def circumstances(self) -> str:
+        summary = self.run.summary
+        if not summary:
+            return ""
+        versions = ", ".join(f"{name} {version}" for name, version in summary["versions"].items())
+        return (
+            f"{summary['steps']:,} {'steps' if self.run.is_online else 'updates'} in "
+            f"{summary['train_seconds']:,.0f} s, on {summary['device']} in {summary['dtype']}. {versions}."
+        )
+
+    def _rows(self, split: str) -> list[dict[str, Any]]:
+        return [row for row in self.run.samples if row.get("split") == split]
+
+
+def _facing(*replies: tuple[str, dict[str, Any]]) -> list[Side]:
+    rewards = [row["reward"] for _, row in replies if "reward" in row]
+    return [
+        Side(
+            label,
+            row["completion"] + ("" if row["finished"] else " …"),
+            f"reward {row['reward']:+.2f}" if rewards else "",
+            ahead=bool(rewards) and row["reward"] > min(rewards),
+        )
+        for label, row in replies
+    ]
+
+
+def _of_the_baseline(row: dict[str, Any]) -> dict[str, Any]:
+    return {name: row[f"baseline_{name}"] for name in ("completion", "finished", "reward")}
+
+
+def _written(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)

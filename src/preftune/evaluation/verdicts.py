@@ -1,0 +1,108 @@
+"""One plain sentence on whether it worked. It claims no more than its interval shows."""
+
+from typing import Literal, NamedTuple
+
+from preftune.console import count
+from preftune.evaluation.history import History
+from preftune.evaluation.text import LINES, Figures, headline_of, pairs_in
+
+Outcome = Literal["better", "worse", "no difference shown", "not measured"]
+
+_OPENINGS: dict[Outcome, str] = {
+    "better": "Better than {}",
+    "worse": "Worse than {}",
+    "no difference shown": "No difference from {} shown at this sample size",
+}
+_NAMES = {"accuracy": "accuracy", "auc": "AUC", "reward": "reward", "loss": "loss"}
+
+
+class Verdict(NamedTuple):
+    outcome: Outcome
+    text: str
+
+    def as_dict(self) -> Figures:
+        return {"outcome": self.outcome, "verdict": self.text}
+
+
+def outcome_of(interval: list[float] | None, even: float) -> Outcome:
+    if interval and interval[0] > even:
+        return "better"
+    return "worse" if interval and interval[1] < even else "no difference shown"
+
+
+def on_comparison(figures: Figures) -> Verdict:
+    outcome, (low, high) = outcome_of(figures["interval"], 0.5), figures["interval"]
+    return Verdict(
+        outcome,
+        f"{_OPENINGS[outcome].format('the baseline')}: the model wins {figures['win_rate']:.1%} on "
+        f"{count(figures['prompts'], 'prompt')} (95% interval {low:.1%} to {high:.1%}).",
+    )
+
+
+def on_evaluation(figures: Figures) -> Verdict | None:
+    name = headline_of(figures)
+    if name not in ("accuracy", "auc"):
+        return None
+    line, interval = LINES[name], figures[LINES[name].interval]
+    outcome = outcome_of(interval, 0.5)
+    return Verdict(
+        outcome,
+        f"{_OPENINGS[outcome].format('chance')}: {_NAMES[name]} is {line.show(figures[name])} on "
+        f"{_rows(figures, name)} (95% interval {line.span(interval)})."
+        + (_on_length(figures) if name == "accuracy" and outcome == "better" else ""),
+    )
+
+
+def on_run(run: History) -> Verdict:
+    before, after = run.before, run.after
+    if not run.summary:
+        return Verdict("not measured", "Not measured: this run has not finished.")
+    if not (name := headline_of(after)):
+        lack = "the held-out answers all have one label" if after else "there was no held-out data"
+        return Verdict("not measured", f"Not measured: {lack}. Use `preftune eval` or `preftune compare`.")
+    line, interval = LINES[name], after.get("gain_interval") or _unpaired(before, after, name)
+    change = (
+        f"held-out {_NAMES[name]} went from {line.show(before[name])} to {line.show(after[name])} "
+        f"on {_rows(after, name)}"
+    )
+    if interval is None:
+        return Verdict("not measured", f"No interval is known, but {change}.")
+    outcome = outcome_of([-end for end in reversed(interval)] if name == "loss" else interval, 0)
+    opening = _OPENINGS[outcome].format("the start")
+    if after.get("ranked_by") in ("reward", "verdict"):
+        # A new head starts from luck, so a gain over it shows nothing unless it also beats chance.
+        above_chance = outcome_of(after["interval"], 0.5) == "better"
+        if outcome == "better" and not above_chance:
+            outcome, opening = "no difference shown", "Not shown to be better than chance at this sample size"
+        elif outcome == "no difference shown" and above_chance:
+            opening = "Better than chance, but no difference from the start shown at this sample size"
+    low, high = (f"{100 * end:+.1f}" if name == "accuracy" else f"{end:+.3f}" for end in interval)
+    unit = " points" if name == "accuracy" else ""
+    length = _on_length(after) if name == "accuracy" and opening.startswith("Better") else ""
+    return Verdict(
+        outcome, f"{opening}: {change} (95% interval of the change {low} to {high}{unit}).{length}"
+    )
+
+
+def _unpaired(before: Figures, after: Figures, name: str) -> list[float] | None:
+    """For a run that recorded no paired interval. This one is wider."""
+    start, end = (figures.get(LINES[name].interval) for figures in (before, after))
+    if before.get("ties") == pairs_in(before):
+        start = [0.5, 0.5]
+    return [end[0] - start[1], end[1] - start[0]] if start and end else None
+
+
+def _on_length(figures: Figures) -> str:
+    if "length_rule" not in figures:
+        return ""
+    beats = outcome_of(figures["over_length_interval"], 0) == "better"
+    return (
+        f" That {'beats' if beats else 'is not shown to beat'} always picking the {figures['length_rule']} "
+        f"answer ({figures['length_rule_accuracy']:.1%})."
+    )
+
+
+def _rows(figures: Figures, name: str) -> str:
+    if name == "accuracy":
+        return count(pairs_in(figures), "pair")
+    return count(figures["n"], "prompt" if name == "reward" else "row")

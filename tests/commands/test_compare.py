@@ -1,0 +1,176 @@
+import json
+import shutil
+from statistics import fmean
+
+import pytest
+from scipy import stats
+
+import preftune
+from preftune import PreftuneError
+from tests.support import oracle, scorers, tiny
+from tests.support.reinforcement import reply_terms, vowels
+
+PROMPTS = [{"prompt": f"Number {n} is", "parity": n % 2} for n in range(40)]
+
+
+@pytest.fixture
+def compare(model_of):
+    def run(**options):
+        defaults = {
+            "model": model_of("llama"),
+            "baseline": model_of("mistral"),
+            "data": PROMPTS,
+            "max_new_tokens": 8,
+        }
+        return preftune.compare(**defaults | options)
+
+    return run
+
+
+@pytest.mark.parametrize("scorer", ["reward_function", "reward_model", "judge"])
+def test_a_model_compared_with_itself_shows_no_difference(compare, model_of, scorer):
+    given = {
+        "reward_function": vowels,
+        "reward_model": model_of("bert", outputs=1),
+        "judge": model_of("qwen2"),
+    }
+    figures = compare(
+        baseline=model_of("llama"),
+        **{scorer: given[scorer]},
+    )
+    assert (figures["win_rate"], figures["ties"], figures["reward_difference"], figures["kl"]) == (
+        0.5,
+        40,
+        0,
+        0,
+    )
+    assert figures["verdict"].startswith("No difference from the baseline shown at this sample size")
+
+
+def test_a_constant_scorer_gets_one_half(compare):
+    figures = compare(reward_function=lambda completions: [0.35] * len(completions))
+    assert (figures["win_rate"], figures["outcome"]) == (0.5, "no difference shown")
+    assert any(row["completion"] != row["baseline_completion"] for row in figures["samples"])
+
+
+def test_l6_always_a_gets_one_half_and_is_called_out(compare, model_of):
+    figures = compare(judge=scorers.always_a(model_of("gpt2")))
+    assert (figures["win_rate"], figures["ties"], figures["share_a"]) == (0.5, 40, 1)
+    assert figures["warnings"][0].startswith("The judge follows position")
+
+
+def test_a_scorer_that_only_counts_characters_is_called_out(compare):
+    assert compare(reward_function=scorers.characters)["warnings"][0].startswith("The scorer goes by length")
+    assert (
+        compare(reward_function=lambda completions: [ord(f"{text} "[0]) % 7 for text in completions])[
+            "warnings"
+        ]
+        == []
+    )
+
+
+def test_the_figures_follow_from_what_generate_writes(compare, model_of):
+    figures = compare(reward_function=vowels, by="parity")
+    own, theirs = (
+        [
+            row["reward"]
+            for row in preftune.generate(
+                model=model_of(name), data=PROMPTS, max_new_tokens=8, reward_function=vowels
+            )
+        ]
+        for name in ("llama", "mistral")
+    )
+    outcomes = [(a > b) + (a == b) / 2 for a, b in zip(own, theirs, strict=True)]
+    assert (figures["win_rate"], figures["by"]["1"]["win_rate"]) == (fmean(outcomes), fmean(outcomes[1::2]))
+    assert figures["reward_difference_interval"] == pytest.approx(
+        stats.ttest_rel(own, theirs).confidence_interval()
+    )
+    swapped = compare(model=model_of("mistral"), baseline=model_of("llama"), reward_function=vowels)
+    assert swapped["win_rate"] == pytest.approx(1 - figures["win_rate"])
+
+
+def test_the_kl_is_the_log_ratio_on_the_models_own_replies(compare, model_of):
+    seen = []
+
+    def watching(prompts, completion_ids):
+        seen.extend(zip(prompts, completion_ids, strict=True))
+        return [0] * len(prompts)
+
+    figures = compare(data=PROMPTS[:5], reward_function=watching, temperature=0.7, max_new_tokens=4, seed=1)
+    end = [oracle.load(model_of("llama"))[1].eos_token_id]
+    seen = [
+        (prompt, ids + end * row["finished"])
+        for (prompt, ids), row in zip(seen, figures["samples"], strict=False)
+    ]
+    assert fmean(len(ids) for _, ids in seen) == figures["length"]  # no pad token was drawn and left out
+    own, theirs = (
+        fmean(reply_terms(*oracle.load(model_of(name)), *reply, 0.7)[0].sum().item() for reply in seen)
+        for name in ("llama", "mistral")
+    )
+    assert figures["kl"] == pytest.approx(own - theirs, abs=1e-4)
+
+
+def test_another_family_is_compared_without_a_kl(compare, model_of, capsys):
+    figures = compare(baseline=model_of("t5"), reward_function=vowels, prompt_tokens=3, num_samples=2)
+    assert ("kl" in figures, figures["n"]) == (False, 80)
+    assert "there is no KL" in capsys.readouterr().err
+
+
+def test_better_worse_and_the_scorer_that_it_was_trained_against(compare, train, model_of):
+    settings = {"max_new_tokens": 8, "learning_rate": 2e-2, "max_steps": 12}
+    run = train("grpo", model_of("llama"), PROMPTS, reward_function=vowels, **settings)
+    better = compare(model=run.output_dir, baseline=model_of("llama"), reward_function=vowels)
+    worse = compare(baseline=run.output_dir, reward_function=vowels)
+    assert (better["outcome"], better["trained_against"]) == ("better", ["vowels"])
+    assert better["warnings"][0].startswith("The model was trained against vowels")
+    assert (worse["outcome"], worse["trained_against"]) == ("worse", [])
+
+
+def test_a_scorer_is_known_through_the_pairs_that_it_ranked_under_any_name(
+    compare, train, model_of, tmp_path
+):
+    scorer = model_of("bert", outputs=1)
+    preftune.pairs(
+        model=model_of("llama"), data=PROMPTS[:6], reward_model=scorer, max_new_tokens=6, output="p.jsonl"
+    )
+    run = train("sft", train("dpo", model_of("llama"), "p.jsonl").output_dir)
+    shutil.copytree(scorer, "moved")
+    both = ["moved", model_of("roberta", outputs=1)]
+    assert compare(model=run.output_dir, data=PROMPTS[:3], reward_model=both)["trained_against"] == ["moved"]
+
+
+def test_a_run_without_fingerprints_is_known_by_its_recipe(compare, train, model_of):
+    scorer = model_of("bert", outputs=1)
+    folder = train("ppo", model_of("llama"), PROMPTS[:2], reward_model=scorer, max_new_tokens=3).output_dir
+    record = json.loads((folder / "preftune.json").read_text())
+    del record["scorers"]
+    (folder / "preftune.json").write_text(json.dumps(record))
+    assert len(compare(model=folder, data=PROMPTS[:3], reward_model=scorer)["trained_against"]) == 1
+
+
+def test_each_is_asked_as_it_was_trained(compare, train, model_of):
+    rows = [row | {"lang": "en"} for row in tiny.PAIRS]
+    own, theirs = (
+        train("sft", model_of("llama"), rows, prefixes={"en": prefix}).output_dir
+        for prefix in ("Go: ", "Say it: ")
+    )
+    samples = compare(model=own, baseline=theirs, data=rows, reward_function=vowels)["samples"]
+    for side, model in (("completion", own), ("baseline_completion", theirs)):
+        written = preftune.generate(model=model, data=rows, max_new_tokens=8, column_prefix="_")
+        assert [row[side] for row in samples] == [row["_completion"] for row in written]
+
+
+def test_it_ends_in_one_sentence_and_overwrites_nothing(cli, model_of, tmp_path):
+    data = tiny.write_rows(tmp_path / "d.jsonl", [{"prompt": "Hi \x1b[2J"}])
+    command = ["compare", "--model", model_of("llama"), "--baseline", model_of("mistral"), "--data", data]
+    assert "compare needs a reward" in cli(*command)[2]
+    command += ["--reward_model", model_of("gpt2", outputs=1), "--max_new_tokens", 5, "--output", "c.json"]
+    code, out, _ = cli(*command)
+    assert (code, "\x1b" in out) == (0, False)
+    assert " ".join(out.split()).endswith(json.loads((tmp_path / "c.json").read_text())["verdict"])
+    assert "already exists" in cli(*command)[2]
+
+
+def test_a_reward_model_is_no_baseline(compare, model_of):
+    with pytest.raises(PreftuneError, match="cannot write answers"):
+        compare(baseline=model_of("gpt2", outputs=1), reward_function=vowels)
