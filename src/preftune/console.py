@@ -3,8 +3,12 @@
 import json
 import re
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
+_SILENT = ContextVar("silent", default=False)
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
@@ -31,7 +35,23 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
+@contextmanager
+def silenced(silent: bool) -> Iterator[None]:
+    """For the processes of a run that would only repeat the first."""
+    token = _SILENT.set(silent)
+    try:
+        yield
+    finally:
+        _SILENT.reset(token)
+
+
+def is_silenced() -> bool:
+    return _SILENT.get()
+
+
 def say(label: str, text: str) -> None:
     """Print `label: text`, with further lines indented under the first."""
+    if is_silenced():
+        return
     indent = "\n" + " " * (len(label) + 2)
     print(f"{label}: " + printable(text).replace("\n", indent), file=sys.stderr, flush=True)

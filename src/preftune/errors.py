@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from difflib import get_close_matches
+from importlib.util import find_spec
 
 
 class PreftuneError(Exception):
@@ -30,6 +31,23 @@ class NotFinite(PreftuneError):
     """A score, loss or gradient became NaN or infinite."""
 
     exit_code = 1
+
+
+class OutOfMemory(PreftuneError):
+    """And no smaller pass would help, or none can be tried safely."""
+
+    exit_code = 1
+
+
+class CannotWrite(PreftuneError):
+    """The disk is full, or gone. What was on it is unharmed."""
+
+    exit_code = 1
+
+
+def require_package(name: str, purpose: str) -> None:
+    if find_spec(name) is None:
+        raise PreftuneError(f"{purpose} needs {name}, which is not installed.", f"Run: pip install {name}")
 
 
 def nearest(name: str, known: Iterable[str]) -> str | None:

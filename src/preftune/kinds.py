@@ -8,6 +8,9 @@ Role = Literal["policy", "reward", "judge"]
 """A policy gives each token of an answer a log-probability, and a reward model gives the text one score.
 A judge reads both answers, and divides its probability between two labels."""
 
+Quantization = Literal["nf4", "nf4_double", "fp4", "fp4_double", "int8"]
+"""How frozen weights are stored. With `_double`, their scales are quantised too."""
+
 Ranking = Literal[
     "reward", "verdict", "likelihood", "mean_likelihood", "implicit_reward", "mean_implicit_reward"
 ]

@@ -9,20 +9,20 @@ from datetime import timedelta
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
-from preftune.console import say
+from preftune.console import is_silenced, say
 
 _SECONDS_BETWEEN_LINES = 15
 
 
 class _Meter:
-    def __init__(self, total: int) -> None:
+    def __init__(self, total: int, done: int) -> None:
         self.total = total
-        self.done = 0
+        self.done = self._before = done
         self.started = time.monotonic()
 
     def advance(self, amount: int, detail: str) -> str:
-        self.done += amount
-        left = (time.monotonic() - self.started) / self.done * max(0, self.total - self.done)
+        self.done = min(self.total, self.done + amount)
+        left = (time.monotonic() - self.started) / max(1, self.done - self._before) * (self.total - self.done)
         parts = [f"{self.done:,}/{self.total:,}", detail, f"{timedelta(seconds=round(left))} left"]
         return "  ".join(filter(None, parts))
 
@@ -31,13 +31,13 @@ _console = Console(stderr=True)  # shared, so that a bar opened within another s
 
 
 @contextmanager
-def progress(label: str, total: int) -> Iterator[Callable[[int, str], None]]:
+def progress(label: str, total: int, done: int = 0) -> Iterator[Callable[[int, str], None]]:
     """Yield `advance(amount, detail)`."""
-    meter = _Meter(total)
-    if sys.stderr.isatty():
+    meter = _Meter(total, done)
+    if sys.stderr.isatty() and not is_silenced():
         columns = TextColumn(f"{label}:"), BarColumn(24), TextColumn("{task.description}", markup=False)
         with Progress(*columns, console=_console, transient=True, redirect_stdout=False) as bar:
-            task = bar.add_task("", total=total)
+            task = bar.add_task("", total=total, completed=done)
             yield lambda amount, detail: bar.update(
                 task, advance=amount, description=meter.advance(amount, detail)
             )

@@ -106,7 +106,7 @@ def test_m3_an_untrained_head_is_refused(train, model_of, tmp_path):
 def test_a_classifier_gets_a_new_head_but_is_no_reward_model(train, model_of, capsys):
     assert train("reward", model_of("bert", outputs=3)).model.config.num_labels == 1
     assert "has 3 outputs" in capsys.readouterr().err
-    with pytest.raises(PreftuneError, match="classifier with 3 labels"):
+    with pytest.raises(PreftuneError, match="has several labels"):
         preftune.score(model=model_of("bert", outputs=3), data=PAIRS)
 
 

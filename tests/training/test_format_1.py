@@ -1,10 +1,15 @@
-"""The files in format_1/ are as the first release wrote them, and must open for good."""
+"""The files in format_1/ are as releases wrote them, but for relative paths. They must open for good."""
 
+import json
 import shutil
 from pathlib import Path
 
+import pytest
+import torch
+
 import preftune
-from tests.support import tiny
+from tests.support import oracle, tiny
+from tests.support.runs import rewound, weights_of
 
 STORED = Path(__file__).with_name("format_1")
 
@@ -21,3 +26,31 @@ def test_its_recipe_repeats_and_its_record_is_obeyed(tmp_path):
         0.4,
     )
     assert figures["rows"]["noted"] == {"answer_cut": 1, "empty_answer": 1, "prompt_cut": 1}
+
+
+@pytest.fixture
+def stored(tmp_path):
+    shutil.copytree(STORED, tmp_path, dirs_exist_ok=True)
+
+
+@pytest.mark.usefixtures("stored")
+@pytest.mark.parametrize("name", ["dpo", "ppo", "without_resume"])
+def test_its_folders_and_checkpoints_open(name):
+    after = json.loads(Path(name, "summary.json").read_text())["eval"]["after"]
+    figures = preftune.eval(model=name, data="pairs.jsonl")
+    assert figures["ranked_by"] == "implicit_reward"
+    assert name == "ppo" or figures["likelihood_accuracy"] == after["likelihood_accuracy"]
+    assert preftune.score(model=f"{name}/checkpoints/step-3", data="pairs.jsonl")[0]["chosen_score"] < 0
+    assert "Before and after" in preftune.report(runs=name).read_text()
+    assert preftune.export(model=name)["largest_change"] < 1e-3
+
+
+@pytest.mark.usefixtures("stored")
+@pytest.mark.parametrize("method", ["dpo", "ppo"])
+def test_its_checkpoints_resume_to_the_end_that_they_once_had(method):
+    run = getattr(preftune, method)(output_dir=rewound(method, step=3), resume=True)
+    for line, earlier in zip(
+        oracle.metrics(run), tiny.read_rows(STORED / method / "metrics.jsonl"), strict=True
+    ):
+        assert {name: line[name] for name in earlier} == pytest.approx(earlier, rel=1e-3, abs=1e-5)
+    torch.testing.assert_close(weights_of(method), weights_of(STORED / method), atol=1e-5, rtol=1e-3)

@@ -128,7 +128,7 @@ def test_r8_a_run_without_an_update_is_an_error(online, capsys):
 def test_r9_a_collapse_is_named_and_a_healthy_run_is_not(online, capsys):
     settings = {"max_steps": 25, "beta": 0, "num_generations": 16}
     assert online("grpo", **settings, learning_rate=1e-6).summary["warnings"] == []
-    (warning,) = online("grpo", **settings, learning_rate=3e-2).summary["warnings"]
+    warning, *_ = online("grpo", **settings, learning_rate=3e-2).summary["warnings"]
     assert "collapsing: reward has gone from" in warning
     assert capsys.readouterr().err.count("collapsing") == 1
 

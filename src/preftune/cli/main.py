@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+import time
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -14,11 +15,14 @@ from preftune.console import count, printable, say
 from preftune.errors import PreftuneError, nearest
 from preftune.options.checking import CheckOptions
 from preftune.options.decoding import CompareOptions
+from preftune.options.exporting import ExportOptions
 from preftune.options.inference import DemoOptions
+from preftune.team import Team
 from preftune.training.folder import Run
 from preftune.version import __version__
 
 _HELP = {"-h", "--help"}
+_SECONDS_LEFT_TO_THE_FIRST = 10
 
 
 def run() -> NoReturn:
@@ -31,10 +35,15 @@ def main(arguments: list[str]) -> int:
         _dispatch(arguments)
         sys.stdout.flush()
     except PreftuneError as error:
+        if (
+            not Team.launched().leads
+        ):  # the first process has most likely the same to say, and then all are ended
+            time.sleep(_SECONDS_LEFT_TO_THE_FIRST)
         say("error", str(error))
         return error.exit_code
     except KeyboardInterrupt:
-        say("error", "interrupted")
+        if Team.launched().leads:
+            say("error", "interrupted")
         return 130
     except BrokenPipeError:  # as in `preftune score … | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -66,7 +75,12 @@ def _show(result: Any, options: Any) -> None:
         print(results.of_comparison(comparison, CompareOptions.preview))
         print(printable(f"\nReport: {result.report}"))
     elif isinstance(result, Run):
-        print(results.of_run(result))
+        if Team.launched().leads:
+            print(
+                results.of_dry_run(result.summary["dry_run"]) if options.dry_run else results.of_run(result)
+            )
+    elif isinstance(options, ExportOptions):
+        print(json.dumps(result) if options.json else results.of_export(result))
     elif isinstance(result, Path):
         print(printable(f"Report: {result}"))
     elif isinstance(options, CheckOptions):

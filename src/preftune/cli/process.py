@@ -1,6 +1,7 @@
 """Settings for the whole process. Only the command makes them: an import must not."""
 
 import ctypes
+import logging
 import os
 import platform
 import sys
@@ -10,6 +11,8 @@ _MOST_BYTES_KEPT = 2**31 - 1
 
 
 def tune_process() -> None:
+    # Where DeepSpeed is installed, saving any model imports it, and it greets standard output.
+    logging.getLogger("DeepSpeed").addFilter(lambda record: record.funcName != "get_accelerator")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
         os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")

@@ -2,6 +2,7 @@
 
 import textwrap
 from collections.abc import Iterable, Iterator
+from datetime import timedelta
 from typing import Any
 
 from preftune.console import excerpt, printable
@@ -16,6 +17,35 @@ def of_run(run: Run) -> str:
     summary = run.summary
     saved = f"Trained in {summary['train_seconds']:.0f} s. Saved to {run.output_dir}\nReport: {run.report}"
     return _blocks([aligned(table(summary["eval"])) if summary["eval"] else "", *_conclusion(summary), saved])
+
+
+def of_dry_run(forecast: Figures) -> str:
+    parts = [
+        [f"  {name}", _duration(seconds)] for name, seconds in forecast["seconds_by_part"].items() if seconds
+    ]
+    rows = [
+        [f"peak memory on {forecast['device']}", f"{forecast['peak_memory_bytes'] / 1e9:.2f} GB a process"],
+        ["--max_batch_tokens", f"{forecast['max_batch_tokens']:,}"],
+        ["a checkpoint", f"{forecast['checkpoint_bytes'] / 1e9:.2f} GB"],
+        [f"{forecast['steps']:,} steps would take about", _duration(forecast["seconds"])],
+    ]
+    return _blocks([aligned(rows + parts), "The heaviest update and a save went through. Nothing was kept."])
+
+
+def of_export(result: Figures) -> str:
+    lines = []
+    if into := result["merged_into"]:
+        bits = f" ({into['quantization']} in training)" if into["quantization"] else ""
+        lines.append(f"Merged into the {into['weights']} weights of {into['base']}{bits}.")
+    moved = (
+        f"{result['scores']:,} scores, of size {result['mean_size']:.3g} on average, moved by "
+        f"{result['mean_change']:.2g} on average and {result['largest_change']:.2g} at most."
+    )
+    return printable("\n".join([*lines, moved, f"Saved to {result['output_dir']}"]))
+
+
+def _duration(seconds: float) -> str:
+    return str(timedelta(seconds=round(seconds)))
 
 
 def of_evaluation(figures: Figures) -> str:

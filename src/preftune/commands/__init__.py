@@ -20,6 +20,7 @@ from preftune.methods.reward import Reward
 from preftune.methods.sft import SFT
 from preftune.options.checking import CheckOptions, ConvertOptions, KindOptions
 from preftune.options.decoding import CompareOptions, GenerateOptions, PairsOptions
+from preftune.options.exporting import ExportOptions
 from preftune.options.inference import DemoOptions, EvalOptions, ReportOptions, ScoreOptions
 from preftune.options.resolve import Setting, resolve
 from preftune.training.folder import Run
@@ -90,6 +91,9 @@ compare = _command(
     "compare", CompareOptions, "comparing", dict[str, Any], "Say whether one policy beats another."
 )
 report = _command("report", ReportOptions, "reporting", Path, "Show one or more runs on one HTML page.")
+export = _command(
+    "export", ExportOptions, "exporting", dict[str, Any], "Merge an adapter into a stand-alone model."
+)
 demo = _command(
     "demo", DemoOptions, "demonstrating", Run, "Sample, rank, train and compare on distilgpt2, in minutes."
 )

@@ -103,7 +103,7 @@ def _reference(options: EvalOptions, policy: Origin) -> Origin | None:
         return None if options.ref_model == "none" else locate_reference(options.ref_model, policy)
     if record is None or not record.ranking.endswith("implicit_reward"):
         return None
-    problem = "the run began with a model in memory."
+    problem = "its run recorded none that can be loaded."
     if record.reference:
         # A base that is now elsewhere is so for the reference too.
         name, base = (

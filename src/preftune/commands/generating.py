@@ -13,7 +13,6 @@ from preftune.data.split import Split
 from preftune.data.splits import inference_split
 from preftune.models.record import saved_columns
 from preftune.options.decoding import GenerateOptions
-from preftune.progress import progress
 
 if TYPE_CHECKING:
     from preftune.evaluation.author import Author
@@ -57,13 +56,11 @@ def _replies(
     author: Author, panel: Panel | None, rows: list[Row], columns: list[str], options: GenerateOptions
 ) -> Iterator[tuple[Row, dict[str, Any]]]:
     written = cut = 0
-    with progress("writing", len(rows)) as advance:
-        for number, replies in author.answer(range(len(rows)), panel):
-            if replies and options.reward_count and not options.keep_all:
-                replies = [max(replies, key=lambda reply: reply["reward"])]
-            for reply in replies or [{}]:
-                written, cut = written + bool(reply), cut + (reply.get("finished") is False)
-                yield rows[number], {name: reply.get(name) for name in columns}
-            advance(1, "")
+    for number, replies in author.answer(range(len(rows)), panel):
+        if replies and options.reward_count and not options.keep_all:
+            replies = [max(replies, key=lambda reply: reply["reward"])]
+        for reply in replies or [{}]:
+            written, cut = written + bool(reply), cut + (reply.get("finished") is False)
+            yield rows[number], {name: reply.get(name) for name in columns}
     if cut:
         say("note", f"the budget cut off {cut:,} of {count(written, 'completion')}; see --max_new_tokens")

@@ -21,7 +21,6 @@ from preftune.options.common import ModelOptions
 from preftune.options.decoding import PairsOptions
 from preftune.options.inference import RowOutputOptions
 from preftune.options.reading import ReadOptions
-from preftune.progress import progress
 
 if TYPE_CHECKING:
     from preftune.evaluation.author import Author
@@ -72,13 +71,9 @@ def _write_replies(author: Author, panel: Panel | None, journal: Journal) -> Non
     scorers = panel.scorers if panel else []
     if done and journal.entries[-1]["scorers"] != scorers:
         say("warning", "a reward function's code has changed since; those prompts keep their earlier scores")
-    with progress("writing", len(author.prompts) - done) as advance:
-        for number, replies in author.answer(list(author.prompts)[done:], panel):
-            kept = [
-                {key: reply.get(key) for key in ("completion", "finished", "reward")} for reply in replies
-            ]
-            journal.add({"row": number, "scorers": scorers, "replies": kept})
-            advance(1, "")
+    for number, replies in author.answer(list(author.prompts)[done:], panel):
+        kept = [{key: reply.get(key) for key in ("completion", "finished", "reward")} for reply in replies]
+        journal.add({"row": number, "scorers": scorers, "replies": kept})
 
 
 def _job(author: Author, panel: Panel | None, options: PairsOptions) -> dict[str, Any]:

@@ -45,7 +45,14 @@ class _Trainer:
         changed = [field.name for field in fields(method) if getattr(method, field.name) != field.default]
         if unused := [name for name in changed if name in _LEFT_TO_THE_CALLER]:
             say("warning", f"step by step, these options have no effect: {', '.join(unused)}")
-        folder = RunFolder(str(method.output_dir), method.model, "steps", with_base=method.merge_adapter)
+        folder = RunFolder(
+            str(method.output_dir),
+            method.model,
+            "steps",
+            with_base=method.merge_adapter,
+            resume=method.resume,
+        )
+        folder.finished = False  # a save does not end a run whose length is the caller's
 
         from preftune.training.stepwise import Stepwise
 
@@ -55,6 +62,11 @@ class _Trainer:
     def model(self) -> Any:
         """The policy: between calls, an ordinary transformers or PEFT model."""
         return self._steps.rig.model
+
+    @property
+    def steps_taken(self) -> int:
+        """With `resume=True`, it starts at the checkpoint's: skip so many of your batches."""
+        return self._steps.rig.outcome.steps
 
     @property
     def tokenizer(self) -> Any:
@@ -86,8 +98,8 @@ class _Trainer:
         return self._steps.save()
 
     def close(self) -> None:
-        """End the tracker's run. It does not save."""
-        self._steps.rig.close()
+        """End the tracker's run, and let go of the folder. It does not save."""
+        self._steps.close()
 
     def __enter__(self) -> Self:
         return self
@@ -113,5 +125,18 @@ def _check_schedule(method: OnlineMethod) -> None:
     shares = [amount for amount in (method.warmup_steps, method.save_steps) if amount and amount < 1]
     if (ends or shares) and method.max_steps <= 0:
         raise PreftuneError("a schedule is given, but not how long the run is.", "Pass max_steps.")
+    names = (
+        "dry_run",
+        "fsdp",
+        "deepspeed",
+        "push_to_hub",
+        "load_best_model_at_end",
+        "early_stopping_patience",
+        "metric_for_best_model",
+    )
+    if given := [name for name in names if getattr(method, name)]:
+        raise PreftuneError(
+            f"{given[0]} does not work step by step.", f"Remove it, or call preftune.{method.name}."
+        )
     if method.save_strategy == "epoch":
         raise PreftuneError("step by step, there are no epochs to save after.", "Pass save_steps instead.")

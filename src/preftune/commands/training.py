@@ -1,32 +1,63 @@
 """Every command that trains."""
 
-from preftune.console import say
+import re
+
+from preftune.console import say, silenced
+from preftune.data.split import Split
 from preftune.data.splits import training_splits
+from preftune.errors import PreftuneError
 from preftune.methods.base import Method
 from preftune.methods.online import OnlineMethod
 from preftune.models.record import saved_columns
 from preftune.options.sampling import require_a_reward
+from preftune.team import Team
 from preftune.training.folder import Run, RunFolder
 
 _FOR_HELD_OUT = ("max_eval_rows", "eval_steps", "predict_with_generate")
 
 
 def main(method: Method) -> Run:
-    if isinstance(method, OnlineMethod):
-        require_a_reward(method, method.name)
-    folder = RunFolder(str(method.output_dir), method.model, method.data, with_base=method.merge_adapter)
-    train, held_out = training_splits(
-        method, method.kinds, saved_columns(method.model, method.model_revision)
-    )
+    with silenced(not Team.launched().leads):
+        if isinstance(method, OnlineMethod):
+            require_a_reward(method, method.name)
+        folder = RunFolder(
+            str(method.output_dir),
+            method.model,
+            method.data,
+            with_base=method.merge_adapter,
+            resume=method.resume,
+        )
+        train, held_out = training_splits(
+            method, method.kinds, saved_columns(method.model, method.model_revision)
+        )
+        _prepare(held_out, method)
+        method.check_hub()
+        if method.remove_unused_columns is not None:
+            say("note", "--remove_unused_columns has no effect: columns are chosen by the data's layout")
+
+        from preftune.training.run import run
+
+        return run(method, train, held_out, folder)
+
+
+def _prepare(held_out: Split | None, method: Method) -> None:
     if held_out:
         held_out.limit(method.max_eval_rows, method.seed)
+    elif method.tracks_the_best:
+        raise PreftuneError(
+            "there is no held-out data to pick the best checkpoint by.",
+            "Give --eval_data or --eval_fraction.",
+        )
     elif method.eval_strategy not in (None, "no") or any(
         getattr(method, name, None) for name in _FOR_HELD_OUT
     ):
         say("warning", "there is no held-out data to evaluate on; see --eval_data and --eval_fraction")
-    if method.remove_unused_columns is not None:
-        say("note", "--remove_unused_columns has no effect: columns are chosen by the data's layout")
-
-    from preftune.training.run import run
-
-    return run(method, train, held_out, folder)
+    if held_out and method.tracks_the_best:
+        if "(test)" in held_out.ledger.source:
+            raise PreftuneError(
+                "a test split must not pick a checkpoint, or its figures would flatter the model.",
+                "Hold out some of the training rows with --eval_fraction, and run `preftune eval` on the "
+                "test split.",
+            )
+        if re.search(r"(^|[/_.-])test\.\w+$", held_out.ledger.source):
+            say("warning", f"{held_out.ledger.source} picks the checkpoint, so it is no longer a fair test")

@@ -47,6 +47,9 @@ class Intake:
     def account(self) -> dict[str, Any]:
         return Ledger("prompts", read=self._rows).as_dict() | {"noted": dict(self._noted)}
 
+    def restore(self, account: dict[str, Any]) -> None:
+        self._rows, self._noted = account.get("read", 0), Counter(account.get("noted", {}))
+
     def prompts(self, prompts: Any) -> list[Item]:
         return [
             self._prompt(place, prompt, set()) for place, prompt in enumerate(as_list("prompts", prompts))

@@ -18,6 +18,7 @@ from preftune.models.origin import Origin, require_role
 from preftune.models.sampling import Distribution
 from preftune.models.writer import Writer, choose_search, in_parts
 from preftune.options.decoding import DecodingOptions
+from preftune.progress import progress
 from preftune.rewards.base import Occasion
 from preftune.rewards.panel import Panel
 
@@ -104,16 +105,19 @@ class Author:
     ) -> Iterator[tuple[int, list[dict[str, Any]]]]:
         """The replies to each of these rows in turn, with any rewards. A row without a prompt has none."""
         each = self.options.num_samples
-        for part in in_parts(numbers, each):
-            asked = [number for number in part if number in self.prompts]
-            replies: dict[int, list[dict[str, Any]]] = {number: [] for number in part}
-            if asked:
-                samples = self.writer.write([self.prompts[number] for number in asked], asked, 0, each)
-                rewards = panel.reward(samples, Occasion()) if panel else None
-                for place, sample in enumerate(samples):
-                    reply = sample.as_dict() | {"sample": place % each}
-                    replies[asked[place // each]].append(reply | (rewards.of_reply(place) if rewards else {}))
-            yield from replies.items()
+        with progress("writing", len(numbers)) as advance:
+            for part in in_parts(numbers, each):
+                replies: dict[int, list[dict[str, Any]]] = {number: [] for number in part}
+                if asked := [number for number in part if number in self.prompts]:
+                    samples = self.writer.write([self.prompts[number] for number in asked], asked, 0, each)
+                    rewards = panel.reward(samples, Occasion()) if panel else None
+                    for place, sample in enumerate(samples):
+                        reply = sample.as_dict() | {"sample": place % each}
+                        replies[asked[place // each]].append(
+                            reply | (rewards.of_reply(place) if rewards else {})
+                        )
+                yield from replies.items()
+                advance(len(part), "")
 
 
 def _lacks_a_tokenizer(origin: Origin) -> bool:

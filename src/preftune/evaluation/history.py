@@ -1,7 +1,6 @@
 """What a run left in its folder, read back. The run may be unfinished, or from an earlier release."""
 
 import json
-import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -11,6 +10,7 @@ import yaml
 from preftune.console import say
 from preftune.errors import PreftuneError, first_line
 from preftune.evaluation.text import Figures
+from preftune.options.resolve import method_of
 from preftune.version import FORMAT_VERSION
 
 
@@ -31,8 +31,7 @@ class History:
             raise PreftuneError(f"{folder} {problem}.", "Name the --output_dir of a run.")
         options, ended = read_mapping(folder / "config.yaml"), folder / "summary.json"
         summary = read_mapping(ended) if ended.exists() else {}
-        named = re.search(rb"preftune (\w+) --config", (folder / "config.yaml").read_bytes())
-        method = summary.get("method") or (named[1].decode() if named else "")
+        method = summary.get("method") or method_of(folder / "config.yaml")
         return cls(
             folder, method, options, summary, *(_lines(folder / f"{n}.jsonl") for n in ("metrics", "samples"))
         )

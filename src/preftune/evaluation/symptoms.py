@@ -1,5 +1,6 @@
 """The known ways to fail without an error. Each warning is a finding, and on a second line what to do."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 from statistics import fmean
@@ -13,6 +14,8 @@ _FOLLOWS_LENGTH = 0.8
 _RUNAWAY_KL_PER_TOKEN = 1.0
 _WORSE_LOSS = 1.1
 _STEPS_AVERAGED = 3
+_USUAL_FALL, _USUAL_NATS = 0.05, 3
+"""Of a log-probability: as a share of it, or where it is not logged."""
 
 
 def of_evaluation(figures: Figures) -> Iterator[str]:
@@ -98,26 +101,28 @@ def _both_less_likely(run: History) -> Iterator[str]:
         return
     better, worse = (run.after[name] if name in run.after else _ends(run, name)[1] for name in names)
     per_token = run.options.get("loss_type") == "ipo"
-    if beta and max(better, worse) / beta < (-0.05 if per_token else -1):
+    usual = _USUAL_FALL if per_token else max(1, -_USUAL_FALL * _ends(run, "chosen_logp")[0] or _USUAL_NATS)
+    if beta and max(better, worse) / beta < -usual:
         kinds = [name.removesuffix("_reward") for name in names]
         remedy = "add --sft_weight 0.2" if run.method == "dpo" else "raise --desirable_weight"
         yield (
             f"Both answers are getting less likely: {kinds[0]} ones have lost {-better / beta:.3g} nats "
             f"{'a token' if per_token else 'each'}, and {kinds[1]} ones {-worse / beta:.3g}, so probability "
             "is moving to text outside the data.\n"
-            f"A little is usual. If the replies have got worse, {remedy} or lower --learning_rate."
+            f" If the replies have got worse, {remedy} or lower --learning_rate."
         )
 
 
 def _overfitting(run: History) -> Iterator[str]:
-    held_out, (first, last) = run.curve("eval_loss"), _ends(run, "loss")
+    kept, (first, last) = run.summary.get("kept_step", math.inf), _ends(run, "loss")
+    held_out = [(step, loss) for step, loss in run.curve("eval_loss") if step <= kept]
     if len(held_out) > 1 and last < first:
         (step, best), final = min(held_out, key=lambda point: point[1]), held_out[-1][1]
         if final > _WORSE_LOSS * best and final > _WORSE_LOSS * last:
             yield (
                 f"It is over-fitting: the training loss fell to {last:.3f}, but the held-out loss rose from "
                 f"{best:.3f} {f'after update {step}' if step else 'at the start'} to {final:.3f}.\n"
-                "Stop earlier, lower --learning_rate, or add data."
+                "Add --load_best_model_at_end, lower --learning_rate, or add data."
             )
 
 

@@ -13,9 +13,10 @@ from preftune.data.feeding import Feeding
 from preftune.data.templates import ChatTemplate
 from preftune.data.vocabulary import Vocabulary
 from preftune.errors import PreftuneError
-from preftune.kinds import Role
+from preftune.kinds import Quantization, Role
 from preftune.models import tokenizer as tokens
 from preftune.models.origin import Origin
+from preftune.models.quantizing import quantization_of
 from preftune.options.common import CommonOptions
 from preftune.options.judging import DEFAULT_LABELS, DEFAULT_TEMPLATE
 from preftune.options.sampling import PromptOptions, RewardOptions
@@ -36,6 +37,7 @@ class Blueprint:
     foreign_template: bool
     """The model does not know the template's end of turn as an end, so it was not trained on it."""
     vocabulary_size: int
+    quantization: Quantization | None = None
     label: int | None = None
     """For a classifier that is used as a reward, the output to take."""
 
@@ -86,7 +88,17 @@ def draw_up(
     size = max(origin.vocabulary_size, max(needed) + 1)
     feeder = _feeder(origin, role, Vocabulary(tokenizer, end_ids, size), feeding)
     foreign = not set(turn_ends) <= set(declared)
-    return Blueprint(origin, role, tokenizer, feeder, end_ids, template_ids, foreign, size)
+    return Blueprint(
+        origin,
+        role,
+        tokenizer,
+        feeder,
+        end_ids,
+        template_ids,
+        foreign,
+        size,
+        quantization_of(origin, options),
+    )
 
 
 def _feeder(origin: Origin, role: Role, vocabulary: Vocabulary, feeding: Feeding) -> Feeder:

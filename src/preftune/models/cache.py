@@ -22,12 +22,15 @@ _LORA_SWITCHES = ("scaling", "active_adapters", "merged_adapters", "disable_adap
 
 def cached_scores(scorer: Scorer, items: Sequence[Item], label: str) -> Tensor:
     """As `score_all`. A file is a checksum of its name and scores, and then those scores."""
-    path = cache_folder("reference") / _digest(scorer, items)
-    if (scores := _read(path)) is not None:
+    if scorer.sharded:  # no process has the weights to make a digest of
+        return score_all(scorer, items, label)
+    team = scorer.compute.team
+    path = team.first(lambda: cache_folder("reference") / _digest(scorer, items))
+    if (scores := team.first(lambda: _read(path))) is not None:
         say(label, "read from the cache")
         return scores.view(len(items), -1)
     scores = score_all(scorer, items, label)
-    _write(path, scores.numpy().tobytes())
+    team.first(lambda: _write(path, scores.numpy().tobytes()))
     return scores
 
 

@@ -1,23 +1,33 @@
-"""Where a model runs, and in what precision."""
+"""Where a model runs, in what precision, and how much of the work fits at a time."""
 
+import gc
+from collections.abc import Callable
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import TypeVar
 
 import torch
 
+from preftune.console import say
+from preftune.errors import OutOfMemory
 from preftune.options.common import ModelOptions
+from preftune.team import Team
+
+T = TypeVar("T")
 
 # On a CPU, larger passes only outgrow the caches; a GPU needs more to be busy.
 _TOKENS_PER_PASS = {"cpu": 1024, "mps": 2048, "cuda": 4096}
 
 
-@dataclass(frozen=True)
+@dataclass
 class Compute:
     """`dtype` is for arithmetic and frozen weights. Trained weights and scores are always float32."""
 
     device: torch.device
     dtype: torch.dtype
     max_batch_tokens: int
+    team: Team = field(default_factory=Team)
+    """The processes that share out whatever is scored or written."""
 
     @property
     def dtype_name(self) -> str:
@@ -28,15 +38,46 @@ class Compute:
         # Within a caller's own autocast, cached copies of the weights would outlive an update.
         return torch.autocast(self.device.type, self.dtype if half else None, half, cache_enabled=False)
 
+    def within_memory(self, attempt: Callable[[], T], least: int) -> T:
+        """Halve the token budget for good whenever memory runs out. Below `least`, that gains nothing."""
+        while True:
+            try:
+                return attempt()
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error):
+                    raise
+            # Out here, the traceback no longer holds the failed pass's tensors.
+            gc.collect()
+            torch.cuda.empty_cache()
+            if self.max_batch_tokens <= least:
+                raise OutOfMemory(
+                    "memory ran out, even with one row at a time.",
+                    "Lower --max_length. In training, --gradient_checkpointing, --use_peft and "
+                    "--load_in_4bit help too.",
+                )
+            if self.team.size > 1:  # the others are waiting in the middle of the update
+                raise OutOfMemory(
+                    f"memory ran out in process {self.team.rank}.",
+                    f"Lower --max_batch_tokens from {self.max_batch_tokens:,}, and add --resume.",
+                )
+            self.max_batch_tokens = max(least, self.max_batch_tokens // 2)
+            say("note", f"memory ran out, so --max_batch_tokens is now {self.max_batch_tokens:,}")
 
-def choose_compute(options: ModelOptions) -> Compute:
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Only CUDA has an error of its own for it."""
+    said = any(words in str(error) for words in ("out of memory", "can't allocate memory", "ALLOC_FAILED"))
+    return said or isinstance(error, torch.OutOfMemoryError | MemoryError)
+
+
+def choose_compute(options: ModelOptions, team: Team | None = None) -> Compute:
     kind = "cpu"
     if not options.use_cpu:
-        kind = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+        alone_on_a_mac = torch.backends.mps.is_available() and (team is None or team.size == 1)
+        kind = "cuda" if torch.cuda.is_available() else "mps" if alone_on_a_mac else "cpu"
     precision = options.precision
     if precision == "auto":
         native = kind == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
         precision = "bfloat16" if native else "float32"
-    return Compute(
-        torch.device(kind), getattr(torch, precision), options.max_batch_tokens or _TOKENS_PER_PASS[kind]
-    )
+    budget = options.max_batch_tokens or _TOKENS_PER_PASS[kind]
+    return Compute(torch.device(kind), getattr(torch, precision), budget, team or Team())

@@ -1,5 +1,6 @@
 """Load the weights that a blueprint describes, for training or as they are."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -11,7 +12,9 @@ from preftune.errors import PreftuneError
 from preftune.models.blueprint import Blueprint
 from preftune.models.devices import Compute
 from preftune.models.embeddings import grow_vocabulary, never_trained, resize_vocabulary
+from preftune.models.fingerprints import fingerprint
 from preftune.models.origin import Origin, loading, unwrap
+from preftune.models.quantizing import dequantize, keep_trainable, loading_options, placed
 from preftune.options.common import ModelOptions
 from preftune.options.training import TrainOptions
 
@@ -20,9 +23,19 @@ class Trainee(NamedTuple):
     model: Any
     merged_base: dict[str, Tensor] | None = None
     """With --merge_adapter, the weights under the new adapter. They exist nowhere on disk."""
+    fingerprint: str = ""
+    """Of the weights that it came with."""
 
 
-def check_adapter_options(origin: Origin, options: TrainOptions) -> None:
+def check_adapter_options(blueprint: Blueprint, options: TrainOptions) -> None:
+    origin = blueprint.origin
+    if blueprint.quantization and not options.use_peft and origin.adapter is None:
+        raise PreftuneError("quantised weights cannot be trained themselves.", "Add --use_peft.")
+    if blueprint.quantization and options.merge_adapter:
+        raise PreftuneError(
+            "--merge_adapter cannot merge into quantised weights.",
+            "Run `preftune export` first, and train on its result.",
+        )
     if options.merge_adapter and origin.adapter is None:
         raise PreftuneError(
             f"--merge_adapter is given, but {origin.name} is not an adapter.", "Use --use_peft instead."
@@ -39,8 +52,13 @@ def load_for_training(blueprint: Blueprint, options: TrainOptions, compute: Comp
     continued = origin.adapter is not None and not options.merge_adapter
     frozen_base = options.use_peft or origin.adapter is not None
     model, new_modules, added = _load(
-        origin, blueprint, options, compute.dtype if frozen_base else torch.float32, trainable=True
+        origin,
+        blueprint,
+        options,
+        compute if frozen_base else replace(compute, dtype=torch.float32),
+        trainable=True,
     )
+    mark = fingerprint(model, without=new_modules)
     merged_base = None
     if options.merge_adapter:
         from preftune.models.adapters import merged
@@ -82,15 +100,24 @@ def load_for_training(blueprint: Blueprint, options: TrainOptions, compute: Comp
     for parameter in model.parameters():
         if parameter.requires_grad:
             parameter.data = parameter.data.float()  # small updates would round away in half precision
-    return Trainee(model.to(compute.device), merged_base)
+    return Trainee(placed(model, compute), merged_base, mark)
 
 
-def load_trained(origin: Origin, blueprint: Blueprint, options: ModelOptions, compute: Compute) -> Any:
+def load_trained(
+    origin: Origin,
+    blueprint: Blueprint,
+    options: ModelOptions,
+    compute: Compute,
+    *,
+    dequantized: bool = False,
+) -> Any:
     """`origin` may be another model than the blueprint's: a reference, fed the same tokens."""
-    model, new_modules, _ = _load(origin, blueprint, options, compute.dtype, trainable=False)
+    model, new_modules, _ = _load(
+        origin, blueprint, options, compute, trainable=False, dequantized=dequantized
+    )
     if new_modules or (origin.live is not None and _head_is_as_initialised(origin)):
         raise untrained_head(origin)
-    return model.to(compute.device)
+    return placed(model, compute)
 
 
 def _head_is_as_initialised(origin: Origin) -> bool:
@@ -116,10 +143,21 @@ def untrained_head(origin: Origin) -> PreftuneError:
 
 
 def _load(
-    origin: Origin, blueprint: Blueprint, options: ModelOptions, dtype: torch.dtype, *, trainable: bool
+    origin: Origin,
+    blueprint: Blueprint,
+    options: ModelOptions,
+    compute: Compute,
+    *,
+    trainable: bool,
+    dequantized: bool = False,
 ) -> tuple[Any, list[str], range]:
     """The model, the names of its modules that have no trained weights, and the ids of added tokens."""
     if origin.live is not None:
+        if blueprint.quantization and not getattr(origin.live, "is_quantized", False):
+            raise PreftuneError(
+                "a model in memory cannot be quantised.", "Pass its name, or load it quantised."
+            )
+        keep_trainable(origin.live)
         if blueprint.role == "reward" and blueprint.label is None and origin.config.num_labels != 1:
             raise PreftuneError(
                 f"the model has {origin.config.num_labels} outputs.", "Load it with num_labels=1."
@@ -130,7 +168,10 @@ def _load(
 
     size = blueprint.vocabulary_size
     with loading(f"the model {origin.name}"):
-        model, new_modules = _from_pretrained(origin, blueprint, options, dtype)
+        model, new_modules = _from_pretrained(origin, blueprint, options, compute)
+        keep_trainable(model)
+        if dequantized and blueprint.quantization:
+            model = dequantize(model)
         if origin.adapter_tables:  # they fit only at the size that they were saved in
             resize_vocabulary(model, origin.vocabulary_size)
         added = range(0) if origin.adapter_tables else grow_vocabulary(model, size)
@@ -148,7 +189,7 @@ def _load(
 
 
 def _from_pretrained(
-    origin: Origin, blueprint: Blueprint, options: ModelOptions, dtype: torch.dtype
+    origin: Origin, blueprint: Blueprint, options: ModelOptions, compute: Compute
 ) -> tuple[Any, list[str]]:
     role = blueprint.role
     name, revision = origin.weights
@@ -161,7 +202,8 @@ def _from_pretrained(
         name,
         revision=revision,
         trust_remote_code=origin.trust_remote_code,
-        dtype=dtype,
+        dtype=compute.dtype,
+        **loading_options(blueprint.quantization, compute),
         attn_implementation=attention,
         output_loading_info=True,
         use_kernels=False,  # they are chosen by training mode, which we stay out of, and may have no gradient

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -12,6 +12,9 @@ from preftune.errors import NotFinite
 from preftune.models.scorer import Scorer, Scores
 from preftune.progress import progress
 
+T = TypeVar("T")
+Advance = Callable[[int, str], None]
+
 
 class Pass(NamedTuple):
     rows: list[int]
@@ -20,11 +23,21 @@ class Pass(NamedTuple):
     """Those trees, joined where they have the same prefix."""
 
 
-def cut_into_passes(trees: Sequence[Tree], scorer: Scorer) -> list[Pass]:
+def cut_into_passes(trees: Sequence[Tree], scorer: Scorer, *, training: bool = False) -> list[Pass]:
+    """This process's share. To keep step with busier ones, it may get passes that count for no row."""
+    groups, team = _sharing_a_prefix(trees, scorer), scorer.compute.team
+    shares = team.shares([scorer.cost(tree, tree.depth) for _, tree in groups])
+    passes = [_filled([groups[place] for place in share], scorer) for share in shares]
+    wanted = max(map(len, passes)) if scorer.sharded or (training and scorer.in_step) else int(training)
+    own = passes[team.rank]
+    return own + [Pass([], [min(trees, key=lambda tree: tree.size)]) for _ in range(wanted - len(own))]
+
+
+def _filled(groups: list[tuple[list[int], Tree]], scorer: Scorer) -> list[Pass]:
     """Longest rows first. A row that is over the budget by itself goes alone."""
     passes: list[Pass] = []
     room = depth = 0
-    for rows, tree in sorted(_sharing_a_prefix(trees, scorer), key=lambda group: -group[1].depth):
+    for rows, tree in sorted(groups, key=lambda group: -group[1].depth):
         if scorer.cost(tree, depth) > room or not passes:
             passes.append(Pass([], []))
             room, depth = scorer.compute.max_batch_tokens, tree.depth
@@ -47,30 +60,46 @@ def _sharing_a_prefix(trees: Sequence[Tree], scorer: Scorer) -> list[tuple[list[
     return [group for groups in by_prefix.values() for group in groups]
 
 
+def within_memory(attempt: Callable[[], T], trees: Sequence[Tree], scorer: Scorer) -> T:
+    return scorer.compute.within_memory(attempt, least=max(scorer.cost(tree, tree.depth) for tree in trees))
+
+
 @torch.no_grad()
-def score_trees(
-    scorer: Scorer, trees: Sequence[Tree], advance: Callable[[int, str], None] | None = None
-) -> Tensor:
+def _scored(
+    scorer: Scorer, trees: Sequence[Tree], keep: Callable[[Scores], T], advance: Advance | None = None
+) -> list[tuple[list[int], T]]:
+    """The rows of each pass of every process, with what is kept of their scores."""
+    team, kept = scorer.compute.team, list[tuple[list[int], T]]()
+
+    def the_rest() -> None:
+        left = sorted(set(range(len(trees))).difference(*(rows for rows, _ in kept)))
+        for places, joined in cut_into_passes([trees[row] for row in left], scorer):
+            scores = scorer(joined)
+            if places:
+                kept.append(([left[place] for place in places], keep(scores)))
+            if places and advance:
+                advance(team.size * len(places), "")
+
+    within_memory(the_rest, trees, scorer)
+    return [part for own in team.gather(kept) for part in own]
+
+
+def score_trees(scorer: Scorer, trees: Sequence[Tree], advance: Advance | None = None) -> Tensor:
     """[trees, branches] on the CPU, in the order given."""
     totals = torch.empty(len(trees), len(trees[0].branches))
-    for rows, joined in cut_into_passes(trees, scorer):
-        totals[rows] = scorer(joined).totals.view(len(rows), -1).cpu()
-        if advance:
-            advance(len(rows), "")
+    for rows, own in _scored(scorer, trees, lambda scores: scores.totals.cpu(), advance):
+        totals[rows] = own.view(len(rows), -1)
     return totals
 
 
-@torch.no_grad()
 def score_tokens(scorer: Scorer, trees: Sequence[Tree]) -> Scores:
     """For trees of one branch: on the CPU, in the order given."""
     per_token = torch.zeros(len(trees), max(tree.answer_lengths[0] for tree in trees))
     values = None if scorer.value_head is None else torch.zeros_like(per_token)
-    for rows, joined in cut_into_passes(trees, scorer):
-        scores = scorer(joined)
-        width = scores.per_token.shape[1]
-        per_token[rows, :width] = scores.per_token.cpu()
-        if values is not None:
-            values[rows, :width] = scores.values.cpu()
+    for rows, parts in _scored(scorer, trees, lambda scores: [t.cpu() for t in scores[1:] if t is not None]):
+        for whole, own in zip((per_token, values), parts, strict=False):
+            assert whole is not None
+            whole[rows, : own.shape[1]] = own
     return Scores(per_token.sum(1), per_token, values)
 
 

@@ -1,7 +1,7 @@
 """Changes to a model that last for one run. A model that was passed in is handed back as it came."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -40,15 +40,22 @@ def checkpointed(model: Any) -> Iterator[None]:
 
     transformers' own switch works only in training mode, and we keep dropout off by staying out of it.
     """
-    blocks = getattr(model, "_no_split_modules", None) or ()
-    layers = [m for m in model.modules() if isinstance(m, GradientCheckpointingLayer)]
-    layers = layers or [m for m in model.modules() if type(m).__name__ in blocks]
-    if not layers:
-        raise PreftuneError("the model's layers cannot be checkpointed.", "Remove --gradient_checkpointing.")
     with ExitStack() as stack:
-        for layer in layers:
+        for layer in layers_of(model, "--gradient_checkpointing"):
             stack.enter_context(replaced_forward(layer, partial(_recomputed, layer.forward)))
         yield
+
+
+def layers_of(model: Any, option: str) -> list[nn.Module]:
+    """Its transformer blocks, which `option` needs."""
+    names = set(getattr(model, "_no_split_modules", None) or ())
+    layers = [m for m in model.modules() if isinstance(m, GradientCheckpointingLayer)]
+    layers = layers or [m for m in model.modules() if names & {kind.__name__ for kind in type(m).__mro__}]
+    if not layers:
+        raise PreftuneError(
+            "the model does not say which of its modules are layers.", f"Do without {option}."
+        )
+    return layers
 
 
 def _recomputed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -58,7 +65,7 @@ def _recomputed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 
 @contextmanager
-def dropout(model: nn.Module, *, everywhere: bool, in_adapter: bool) -> Iterator[None]:
+def dropout(model: nn.Module, seed: int, *, everywhere: bool, in_adapter: bool) -> Iterator[None]:
     """Switch on the dropout that was asked for. That of a continued adapter counts as the model's own.
 
     Otherwise the model stays in evaluation mode, the one switch that every form of dropout obeys.
@@ -66,6 +73,15 @@ def dropout(model: nn.Module, *, everywhere: bool, in_adapter: bool) -> Iterator
     for name, module in model.named_modules():
         module.training = everywhere or (in_adapter and ".lora_dropout" in name)
     try:
-        yield
+        with _seeded(seed) if everywhere or in_adapter else nullcontext():
+            yield
     finally:
         model.eval()
+
+
+@contextmanager
+def _seeded(seed: int) -> Iterator[None]:
+    """The caller's own random numbers go on afterwards as if nothing had been drawn."""
+    with torch.random.fork_rng([torch.cuda.current_device()] if torch.cuda.is_initialized() else []):
+        torch.manual_seed(seed)
+        yield

@@ -42,8 +42,10 @@ def choose_scorer(model: Any, blueprint: Blueprint, options: ModelOptions, compu
     if obstacle is None:
         fast = _fast_scorer(body, blueprint, compute)
         fast.output = plain.output
-        trees = _probe_trees(blueprint)
-        obstacle = _disagreement(lambda: _probed(fast, trees), _probed(plain, trees), compute)
+        trees = probe_trees(blueprint)
+        obstacle = _disagreement(
+            lambda: _probed(fast, trees), _probed(plain, trees), _tolerance(body, compute)
+        )
     if obstacle is not None:
         say("note", f"using the slower, plain path instead of the fast one: {obstacle}")
         return plain
@@ -58,13 +60,15 @@ def choose_scorer(model: Any, blueprint: Blueprint, options: ModelOptions, compu
 def choose_sampler(model: Any, blueprint: Blueprint, compute: Compute, distribution: Distribution) -> Sampler:
     """Some models mishandle a cache or left padding, and would be sampled from other probabilities."""
     body = unwrap(model.eval())
-    trees = _probe_trees(blueprint)
+    trees = probe_trees(blueprint)
     lead = trees[0].branches[0][: trees[0].branches[0].answer_start]
     prompts = [Tree(tree.prefix, (lead,)) for tree in trees]
     expected = torch.cat([_two_tokens_on(body, [prompt], compute, "none") for prompt in prompts])
     narrow = replace(compute, max_batch_tokens=_PROBE_PASS)
     for caching in ("in pieces", "whole"):
-        obstacle = _disagreement(partial(_two_tokens_on, body, prompts, narrow, caching), expected, compute)
+        obstacle = _disagreement(
+            partial(_two_tokens_on, body, prompts, narrow, caching), expected, _tolerance(body, compute)
+        )
         if obstacle is None:
             return LocalSampler(body, compute, blueprint.end_ids, distribution, caching)
     say("note", f"writing slowly, a prompt at a time and without a key-value cache: {obstacle}")
@@ -93,17 +97,22 @@ def _probed(scorer: Scorer, trees: list[Tree]) -> Tensor:
         return scorer(trees).per_token
 
 
-def _disagreement(attempt: Callable[[], Tensor], expected: Tensor, compute: Compute) -> str | None:
+def _tolerance(model: Any, compute: Compute) -> float:
+    """In 8 bits the activations are rounded too, by a rule that looks at the whole batch."""
+    return _TOLERANCE[torch.bfloat16 if getattr(model, "is_loaded_in_8bit", False) else compute.dtype]
+
+
+def _disagreement(attempt: Callable[[], Tensor], expected: Tensor, tolerance: float) -> str | None:
     try:
         difference = float((attempt() - expected).abs().max())
     except Exception as error:  # whatever a model or a release does differently, the plain way is there
         return f"its probe failed ({first_line(error)})"
-    if not difference <= _TOLERANCE[compute.dtype] * max(1, float(expected.abs().max())):
+    if not difference <= tolerance * max(1, float(expected.abs().max())):
         return f"on a probe it differed from the model's own forward by {difference:.2g}"
     return None
 
 
-def _probe_trees(blueprint: Blueprint) -> list[Tree]:
+def probe_trees(blueprint: Blueprint) -> list[Tree]:
     """Two trees of unequal shape, so that a leak between rows or branches would show."""
     words = blueprint.tokenizer(_PROBE_TEXT, add_special_tokens=False)["input_ids"]
     ids = np.resize(words, min(16, blueprint.feeder.feeding.max_length)).astype(np.int32)

@@ -8,7 +8,7 @@ from typing import Any, Self
 from preftune.data.columns import Columns
 from preftune.data.feeding import Feeding
 from preftune.errors import PreftuneError, first_line
-from preftune.kinds import Ranking
+from preftune.kinds import Quantization, Ranking
 from preftune.version import FORMAT_VERSION
 
 RECORD_FILE = "preftune.json"
@@ -29,6 +29,8 @@ class Record:
     columns: Columns = field(default_factory=Columns)
     beta: float | None = None
     """What turns a log-ratio to the reference into a reward, where the method has such a factor."""
+    quantization: Quantization | None = None
+    """Of the base that an adapter was trained on."""
     scorers: list[str] = field(default_factory=list)
     """The rewards and judges that it was trained against, in this run or in one that it continues."""
 

@@ -35,15 +35,14 @@ class StartingWeights:
 
     @contextmanager
     def in_place(self) -> Iterator[Scorer]:
-        self._swap()
+        current = {parameter: parameter.data for parameter in self._kept}
         try:
+            for parameter, kept in self._kept.items():  # under sharding, they wait in the host's memory
+                parameter.data = kept.to(parameter.device)
             yield self._scorer
         finally:
-            self._swap()
-
-    def _swap(self) -> None:
-        for parameter, other in self._kept.items():
-            parameter.data, self._kept[parameter] = other, parameter.data
+            for parameter, weights in current.items():
+                parameter.data = weights
 
 
 def why_not_a_reference(reference: Origin, policy: Blueprint) -> str | None:

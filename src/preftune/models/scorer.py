@@ -20,6 +20,10 @@ class Scores(NamedTuple):
     values: Tensor | None = None
     """Likewise, what a value head expects before each token."""
 
+    def everything(self) -> Tensor:
+        """A number whose gradient reaches every weight that took part."""
+        return self.totals.sum() + (0 if self.values is None else self.values.sum())
+
 
 class Scorer(nn.Module):
     """Token trees in, float32 numbers per answer out. One call is one forward pass of the model.
@@ -37,6 +41,10 @@ class Scorer(nn.Module):
         """Which of a classifier's outputs is the reward."""
         self.temperature = 1.0
         self.value_head: nn.Linear | None = None
+        self.sharded = False
+        """Its weights are spread over the processes, so all must run equally many passes."""
+        self.in_step = False
+        """Its gradients are, so the same holds in training."""
 
     def forward(self, trees: Sequence[Tree]) -> Scores:
         if self.role == "policy":

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, TypeVar
 
 import numpy as np
@@ -16,7 +17,7 @@ from preftune.models.devices import Compute
 from preftune.models.origin import unwrap
 from preftune.models.passes import name_rows
 from preftune.models.probe import choose_sampler
-from preftune.models.sampling import Distribution, Request, Sampler
+from preftune.models.sampling import Distribution, Request, Sampler, Written
 from preftune.progress import progress
 
 T = TypeVar("T")
@@ -88,5 +89,25 @@ def choose_search(
     length_penalty: float = 1.0,
 ) -> Sampler:
     if beams > 1:
-        return BeamSearch(unwrap(model.eval()), compute, blueprint.end_ids, beams, length_penalty)
-    return choose_sampler(model, blueprint, compute, distribution)
+        return _Shared(
+            BeamSearch(unwrap(model.eval()), compute, blueprint.end_ids, beams, length_penalty), compute
+        )
+    return _Shared(choose_sampler(model, blueprint, compute, distribution), compute)
+
+
+@dataclass(frozen=True)
+class _Shared:
+    """Each process writes its share, in batches that fit its memory, and all get all replies."""
+
+    sampler: Sampler
+    compute: Compute
+
+    def write(self, requests: Sequence[Request]) -> list[list[Written]]:
+        team = self.compute.team
+        shares = team.shares(
+            [len(request.keys) * (request.prompt.depth + request.budget) for request in requests]
+        )
+        own = [requests[place] for place in shares[team.rank]]
+        written = self.compute.within_memory(lambda: self.sampler.write(own), least=1) if own else []
+        replies = dict(zip(chain(*shares), chain(*team.gather(written)), strict=True))
+        return [replies[place] for place in range(len(requests))]

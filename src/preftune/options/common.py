@@ -32,12 +32,21 @@ class ModelOptions:
         Literal["auto", "float32", "bfloat16", "float16"],
         About(
             "precision of the arithmetic; auto is bfloat16 on a CUDA device that has it, else float32",
-            aliases=("torch_dtype",),
+            aliases=("torch_dtype", "bnb_4bit_compute_dtype"),
             replaces=("bf16", "fp16"),
         ),
     ] = "auto"
     bf16: Annotated[bool, About("same as --dtype bfloat16", replaces=("dtype", "fp16"))] = False
     fp16: Annotated[bool, About("same as --dtype float16", replaces=("dtype", "bf16"))] = False
+    load_in_4bit: Annotated[
+        bool | None,
+        About("keep frozen weights in 4 bits, for QLoRA (default: as trained)", replaces=("load_in_8bit",)),
+    ] = None
+    load_in_8bit: Annotated[bool | None, About("or in 8 bits", replaces=("load_in_4bit",))] = None
+    bnb_4bit_quant_type: Annotated[Literal["nf4", "fp4"], About("the 4-bit format")] = "nf4"
+    bnb_4bit_use_double_quant: Annotated[
+        bool, About("quantise its scales too", aliases=("use_bnb_nested_quant",))
+    ] = True
     use_cpu: Annotated[bool, About("stay on the CPU even if there is a GPU")] = False
     fast_path: Annotated[
         bool, About("compute each token once; false runs the model the plain, padded way")
@@ -55,6 +64,14 @@ class ModelOptions:
             raise PreftuneError(
                 "both bfloat16 and float16 are asked for.", "Keep one of --dtype, --bf16, --fp16."
             )
+        if self.load_in_4bit and self.load_in_8bit:
+            raise PreftuneError(
+                "both 4 and 8 bits are asked for.", "Keep one of --load_in_4bit, --load_in_8bit."
+            )
+        if not self.load_in_4bit and (
+            self.bnb_4bit_quant_type != "nf4" or not self.bnb_4bit_use_double_quant
+        ):
+            raise PreftuneError("a 4-bit format is given, but not asked for.", "Add --load_in_4bit.")
 
     def _half_flags(self) -> set[str]:
         return {name for name, flag in (("bfloat16", self.bf16), ("float16", self.fp16)) if flag}

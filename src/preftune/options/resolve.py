@@ -1,5 +1,6 @@
 """Merge a recipe and the options given directly into one checked options object."""
 
+import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -30,14 +31,37 @@ def resolve(cls: type[T], settings: Iterable[Setting], others: Sequence[type] = 
     values = _parse(cls, _own(cls, read_recipe(_find_recipe(recipe)), others)) if recipe else {}
     if "config" in values:
         raise PreftuneError(f"{recipe} names another recipe.", "Put all the options in one file.")
-    for name in given:
-        for replaced in options[name].about.replaces:
-            values.pop(replaced, None)
-    values |= given
+    values = _over(cls, given, values)
+    if values.get("resume") and "output_dir" in values:
+        values = _over(cls, values, _begun_with(cls, Path(values["output_dir"]).expanduser()))
     for option in options.values():
         if option.required and option.name not in values:
             raise PreftuneError(f"--{option.name} is missing.", f"Give {option.about.help}.")
     return cls(**values)
+
+
+def _over(cls: type, winning: dict[str, Any], others: dict[str, Any]) -> dict[str, Any]:
+    replaced = {name for own in winning for name in options_of(cls)[own].about.replaces}
+    return {name: value for name, value in others.items() if name not in replaced} | winning
+
+
+def _begun_with(cls: Any, folder: Path) -> dict[str, Any]:
+    """A run that is resumed has its own options, unless they are given again."""
+    recipe = folder / "config.yaml"
+    if not recipe.is_file():
+        return {}
+    if (method := method_of(recipe)) != cls.name:
+        problem = f"{folder} holds a {method} run." if method else f"{recipe} was not written by a run."
+        raise PreftuneError(
+            problem, f"Resume it with `preftune {method}`." if method else "Choose another --output_dir."
+        )
+    return _parse(cls, read_recipe(recipe))
+
+
+def method_of(recipe: Path) -> str:
+    """That of the run which wrote it, as its first line says."""
+    named = re.match(rb"#.* preftune (\w+) --config", recipe.read_bytes())
+    return named[1].decode() if named else ""
 
 
 def _own(cls: type, settings: list[Setting], others: Sequence[type]) -> list[Setting]:

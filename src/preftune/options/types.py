@@ -13,10 +13,13 @@ if TYPE_CHECKING:
 
     Location: TypeAlias = str | PathLike[str]
     Locations: TypeAlias = Location | Sequence[Location]
+    Names: TypeAlias = str | Sequence[str]
+    Settings: TypeAlias = Location | dict[str, Any]
     ModelSource: TypeAlias = Location | nn.Module
     TokenizerSource: TypeAlias = Location | PreTrainedTokenizerBase
     DataSource: TypeAlias = Location | Sequence[Location] | Iterable[Mapping[str, Any]] | Mapping[str, Any]
 else:
     Location = str
     Locations = list[str] | Live
-    ModelSource = TokenizerSource = DataSource = str | Live
+    Names = list[str]
+    ModelSource = Settings = TokenizerSource = DataSource = str | Live

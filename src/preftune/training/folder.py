@@ -1,20 +1,24 @@
-"""The run folder. Nothing in it is ever overwritten."""
+"""The run folder. Nothing in it is overwritten but by the run that wrote it."""
 
 import json
 import os
 import re
 import shutil
 import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any
 
 import yaml
 
-from preftune.errors import PreftuneError
+from preftune.errors import CannotWrite, PreftuneError
+from preftune.locking import locked
 from preftune.models.record import MERGED_BASE
 
 REPORT_FILE = "report.html"
+LOGS = ("metrics.jsonl", "samples.jsonl")
 _WRITTEN_BY_A_RUN = re.compile(
     r"config\.(yaml|json)|(metrics|samples)\.jsonl|(summary|preftune|generation_config)\.json|README\.md|checkpoints"
     r"|(adapter_|value_head|tokenizer|chat_template|model[-.]|vocab\.|merges\.|spiece\.|sentencepiece\.|special_tokens|added_tokens).*"
@@ -57,50 +61,103 @@ def as_line(row: dict[str, Any]) -> str:
     return json.dumps(row, ensure_ascii=False, default=str) + "\n"
 
 
+def write_text(path: Path, text: str) -> None:
+    """Whole or not at all."""
+    draft = path.with_name(f".{path.name}.unfinished")
+    with _writing(path):
+        try:
+            draft.write_text(text, encoding="utf-8")
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise CannotWrite(f"cannot write {path}: {error.strerror}.", "Make room.") from error
+
+
 class RunFolder:
-    def __init__(self, pattern: str, model: Any, data: Any, *, with_base: bool = False) -> None:
+    def __init__(
+        self, pattern: str, model: Any, data: Any, *, with_base: bool = False, resume: bool = False
+    ) -> None:
         """Check the place, but write nothing yet: a run that is refused leaves no trace."""
-        fillings = {
-            "model": short_name(model, "model"),
-            "data": short_name(data, "data"),
-            "time": time.strftime("%Y%m%d-%H%M%S"),
-        }
-        self.path = Path(
-            re.sub(r"\{(model|data|time)\}", lambda match: fillings[match[1]], pattern)
-        ).expanduser()
+        if resume and "{time}" in pattern:
+            raise PreftuneError("--resume needs to know which run.", "Give its folder in --output_dir.")
+        self.path = folder_for(pattern, model, data)
+        self.resuming = resume and (self.path / "config.yaml").is_file()
+        self.finished = self.resuming and (self.path / "summary.json").is_file()
         self._also_written = [MERGED_BASE] if with_base else []
+        self._lock: ExitStack | None = None
         self._require_unused()
 
+    @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
+    def lock(self) -> None:
+        if self._lock is None:
+            with ExitStack() as stack, _writing(self.path):
+                self.path.mkdir(parents=True, exist_ok=True)
+                stack.enter_context(locked(self.path, "Wait for it, or choose another --output_dir."))
+                self._lock = stack.pop_all()
+
+    def unlock(self) -> None:
+        if self._lock:
+            self._lock.close()
+        self._lock = None
+
     def claim(self, recipe: dict[str, Any], comment: str) -> None:
+        self.lock()
         self._require_unused()  # again, since loading took a while
-        self.path.mkdir(parents=True, exist_ok=True)
-        with (self.path / "config.yaml").open("x", encoding="utf-8") as file:
-            file.write(comment + yaml.safe_dump(recipe, sort_keys=False, allow_unicode=True))
+        if not self.resuming:
+            write_text(
+                self.path / "config.yaml",
+                comment + yaml.safe_dump(recipe, sort_keys=False, allow_unicode=True),
+            )
 
     def release(self) -> None:
-        """Take back what a run wrote before it failed at its start, so that it can be tried again."""
+        """Take back what a new run wrote before it failed at its start, so that it can be tried again."""
+        if self.resuming:
+            return
         for name in ("config.yaml", "samples.jsonl"):
             (self.path / name).unlink(missing_ok=True)
         for name in self._also_written:
-            shutil.rmtree(self.path / name)
+            shutil.rmtree(self.path / name, ignore_errors=True)
 
     def log(self, name: str, lines: list[dict[str, Any]]) -> None:
-        with open_lines(self.path / name, "a") as file:
+        with _writing(self.path / name), open_lines(self.path / name, "a") as file:
             file.writelines(map(as_line, lines))
 
-    def write_summary(self, summary: dict[str, Any]) -> None:
-        (self.path / "summary.json").write_text(json.dumps(summary, indent=2) + "\n", encoding="utf-8")
+    def log_sizes(self) -> dict[str, int]:
+        return {name: (self.path / name).stat().st_size for name in LOGS if (self.path / name).exists()}
 
-    def checkpoint(self, step: int) -> Path:
-        return self.path / "checkpoints" / f"step-{step}"
+    def cut_logs(self, sizes: dict[str, int]) -> None:
+        """The steps after a checkpoint are taken again, and logged again."""
+        for name, size in self.log_sizes().items():
+            os.truncate(self.path / name, min(size, sizes.get(name, 0)))
 
     def _require_unused(self) -> None:
         require_writable(self.path, "--output_dir")
         names = sorted(entry.name for entry in self.path.iterdir()) if self.path.exists() else []
-        if clashes := [
-            name for name in names if _WRITTEN_BY_A_RUN.fullmatch(name) or name in self._also_written
-        ]:
+        clashes = [name for name in names if _WRITTEN_BY_A_RUN.fullmatch(name) or name in self._also_written]
+        if clashes and not self.resuming:
             holds = "a run" if {"config.yaml", "metrics.jsonl"} <= set(names) else clashes[0]
+            unfinished = "config.yaml" in names and "summary.json" not in names
             raise PreftuneError(
-                f"{self.path} already holds {holds}.", "Choose another --output_dir, or move it away."
+                f"{self.path} already holds {holds}.",
+                f"{'Add --resume to go on with it, or c' if unfinished else 'C'}hoose another --output_dir, "
+                "or move it away.",
             )
+
+
+def folder_for(pattern: str, model: Any, data: Any) -> Path:
+    fillings = {
+        "model": short_name(model, "model"),
+        "data": short_name(data, "data"),
+        "time": time.strftime("%Y%m%d-%H%M%S"),
+    }
+    return Path(re.sub(r"\{(model|data|time)\}", lambda match: fillings[match[1]], pattern)).expanduser()

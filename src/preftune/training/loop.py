@@ -1,20 +1,20 @@
 """The training loop of every method."""
 
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any, NamedTuple, Protocol
 
-import torch
+from accelerate.utils import set_seed
 
 from preftune.console import say
-from preftune.errors import NotFinite, RewardFailed
+from preftune.errors import CannotWrite, NotFinite, OutOfMemory, PreftuneError, RewardFailed
+from preftune.evaluation.text import Figures
 from preftune.progress import progress
+from preftune.training.checkpoints.best import watched_figure
 from preftune.training.rig import Rig
+from preftune.training.signals import Signals, obey
 from preftune.training.tally import Tally
-
-Figures = dict[str, Any]
 
 _HEADLINES = ("loss", "accuracy", "auc", "reward", "kl", "chrf")
 
@@ -30,63 +30,78 @@ class Course(Protocol):
 
     def step(self, number: int, rows: list[int]) -> Step: ...
 
-    def evaluate(self, number: int) -> Figures:
+    def evaluate(self, number: int, *, may_be_final: bool) -> Figures:
         """On the held-out data, after so many steps."""
 
+    def state(self) -> dict[str, Any]:
+        """What it needs back after a resume. It finds that in the rig's `resumed`."""
 
-@dataclass
-class Outcome:
-    steps: int = 0
-    seconds: float = 0.0
-    """The reference pass, the rollouts and the updates, without evaluating and saving."""
-    tokens: int = 0
-    evaluations: dict[str, Figures] = field(default_factory=dict)
-
-    @contextmanager
-    def timed(self) -> Iterator[None]:
-        started = time.perf_counter()
-        yield
-        if torch.cuda.is_initialized():
-            torch.cuda.synchronize()
-        self.seconds += time.perf_counter() - started
-
-    def as_dict(self) -> Figures:
-        return {
-            "steps": self.steps,
-            "train_seconds": self.seconds,
-            "train_tokens": self.tokens,
-            "eval": self.evaluations,
-        }
+    def account(self) -> dict[str, Any]:
+        """What it adds to the summary, once training is over."""
 
 
-def train(course: Course, rig: Rig, outcome: Outcome, *, evaluating: bool) -> None:
-    plan, seconds_before = rig.plan, outcome.seconds
-    since_logged = Tally()
-    with _keeping_the_weights(rig, outcome), progress("training", plan.steps) as advance:
-        if evaluating:
-            outcome.evaluations["before"] = course.evaluate(0)
-        for number, rows in enumerate(plan.updates(), 1):
+def train(course: Course, rig: Rig, signals: Signals, *, evaluating: bool) -> None:
+    plan, outcome, method = rig.plan, rig.outcome, rig.method
+    seconds_before, tokens_before = outcome.seconds, outcome.tokens
+    with _keeping_the_work(course, rig), progress("training", plan.steps, outcome.steps) as advance:
+        if evaluating and not outcome.evaluations:
+            outcome.evaluations["before"] = _evaluate(course, rig, may_be_final=False)
+            if method.tracks_the_best:
+                watched_figure(method, outcome.evaluations["before"])
+            rig.mark_logs()
+        if outcome.unreviewed:
+            _review(course, rig, evaluating=evaluating)
+
+        for number, rows in islice(enumerate(plan.updates(), 1), outcome.steps, None):
+            if outcome.best.is_out_of_patience(method):
+                say("stopping", f"early, after update {outcome.steps}: the best was {outcome.best.step}")
+                break
             with outcome.timed():
+                set_seed(plan.seed_of("step", number, rig.team.rank))  # for a reward function that draws
                 step = course.step(number, rows)
-                optimizer = {"grad_norm": step.grad_norm, "learning_rate": rig.learner.end_step()}
-            since_logged.add(step.tally)
+                outcome.unreviewed = {"grad_norm": step.grad_norm, "learning_rate": rig.learner.end_step()}
+            outcome.since_logged.add(step.tally)
             outcome.steps, outcome.tokens = number, outcome.tokens + step.tokens
-            speed = outcome.tokens / (outcome.seconds - seconds_before)
+            rig.mark_logs()
+            speed = (outcome.tokens - tokens_before) / (outcome.seconds - seconds_before)
             advance(1, f"{_headline(step.tally.means())}  {speed:,.0f} tokens/s")
 
-            if plan.saves_at(number):
-                rig.checkpoint(number)
-            evaluated = {}
-            if evaluating and plan.evaluates_at(number):
-                latest = outcome.evaluations["after"] = course.evaluate(number)
-                evaluated = {
-                    f"eval_{name}": value for name, value in latest.items() if isinstance(value, float)
-                }
-                say("held out", f"update {number}  {_headline(latest)}")
-            if evaluated or plan.logs_at(number):
-                place = {"step": number, "epoch": number / plan.steps_per_epoch}
-                rig.log(place | since_logged.means() | optimizer | evaluated)
-                since_logged = Tally()
+            # Whoever sent a signal may not wait for an evaluation.
+            if not max(rig.team.gather(signals.caught)) or number == plan.steps:
+                _review(course, rig, evaluating=evaluating)
+            if (caught := max(rig.team.gather(signals.caught))) and number < plan.steps:
+                say(
+                    "stopped",
+                    f"after update {number}, saved in {rig.checkpoint(course.state())}.\n"
+                    "Add --resume to go on.",
+                )
+                obey(caught)
+
+
+def _review(course: Course, rig: Rig, *, evaluating: bool) -> None:
+    """Evaluate, log and save, as far as each is due after the last step."""
+    plan, outcome, method = rig.plan, rig.outcome, rig.method
+    number, evaluated = outcome.steps, {}
+    if evaluating and plan.evaluates_at(number):
+        latest = _evaluate(course, rig, may_be_final=number == plan.steps or method.tracks_the_best)
+        outcome.evaluations["after"] = latest
+        evaluated = {f"eval_{name}": value for name, value in latest.items() if isinstance(value, float)}
+        say("held out", f"update {number}  {_headline(latest)}")
+        if method.tracks_the_best:
+            outcome.best.see(number, latest, method)
+    if evaluated or plan.logs_at(number):
+        place = {"step": number, "epoch": number / plan.steps_per_epoch}
+        rig.log(place | outcome.since_logged.means() | (outcome.unreviewed or {}) | evaluated)
+        outcome.since_logged = Tally()
+    outcome.unreviewed = None
+    rig.mark_logs()
+    if rig.checkpoint_is_due():
+        rig.checkpoint(course.state())
+
+
+def _evaluate(course: Course, rig: Rig, *, may_be_final: bool) -> Figures:
+    set_seed(rig.plan.seed_of("evaluation", rig.team.rank))
+    return course.evaluate(rig.outcome.steps, may_be_final=may_be_final)
 
 
 def _headline(figures: Figures) -> str:
@@ -95,13 +110,22 @@ def _headline(figures: Figures) -> str:
 
 
 @contextmanager
-def _keeping_the_weights(rig: Rig, outcome: Outcome) -> Iterator[None]:
+def _keeping_the_work(course: Course, rig: Rig) -> Iterator[None]:
     try:
         yield
-    except (NotFinite, RewardFailed) as error:
-        done = outcome.steps
-        when = "after the last update" if done == rig.plan.steps else f"before update {done + 1}"
-        kept = f" The weights so far are in {rig.checkpoint(done)}." if done else ""
+    except PreftuneError as error:
+        done = rig.outcome.steps
         if not done:
-            rig.folder.release()
-        raise type(error)(error.problem, f"Stopped {when}.{kept}\n{error.remedy}") from error.__cause__
+            rig.release_folder()
+        if not isinstance(error, NotFinite | RewardFailed | OutOfMemory | CannotWrite):
+            raise
+        when = "after the last update" if done == rig.plan.steps else f"before update {done + 1}"
+        kept = ""
+        # Memory runs out in one process alone, which cannot save without the others.
+        if done and not rig.failed_to_save and not (isinstance(error, OutOfMemory) and rig.team.size > 1):
+            try:
+                kept = f" The run so far is in {rig.checkpoint(course.state())}."
+            except CannotWrite as second:
+                kept = f" Saving failed too: {second.problem} {second.remedy}"
+        again = " Then add --resume." if done and isinstance(error, RewardFailed | CannotWrite) else ""
+        raise type(error)(error.problem, f"Stopped {when}.{kept}\n{error.remedy}{again}") from error.__cause__

@@ -53,6 +53,12 @@ class Plan:
         """For each row, a toss that is new in every epoch. Half of an epoch's come up true."""
         return _coins(self.options.seed, (step - 1) // self.steps_per_epoch, self.rows)[rows].tolist()
 
+    def seed_of(self, purpose: str, *place: int) -> int:
+        """Keyed by where the run stands, so that a checkpoint needs no generator's state."""
+        return int(
+            np.random.SeedSequence([self.options.seed, *purpose.encode(), *place]).generate_state(1)[0]
+        )
+
     def rows_seen(self) -> list[int]:
         updates = islice(self.updates(), None if self.mixture else self.steps_per_epoch)
         return sorted({row for rows in updates for row in rows})

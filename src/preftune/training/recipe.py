@@ -1,5 +1,6 @@
 """The options as a run resolved them: `config.yaml`, from which the run can be repeated."""
 
+import os
 from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -31,6 +32,7 @@ def resolved(method: M, blueprint: Blueprint, columns: Columns, compute: Compute
         "per_device_train_batch_size": None,
         "gradient_accumulation_steps": None,
         "dtype": compute.dtype_name,
+        "report_to": method.trackers if len(method.trackers) > 1 else (method.trackers or ["none"])[0],
         "bf16": False,
         "fp16": False,
         "max_batch_tokens": compute.max_batch_tokens,
@@ -40,6 +42,10 @@ def resolved(method: M, blueprint: Blueprint, columns: Columns, compute: Compute
         "prefixes": columns.prefixes or method.prefixes,
         "prefix_column": columns.prefix_column if columns.prefixes else None,
     }
+    if kind := blueprint.quantization:  # it may come from the model's own run
+        changes |= {"load_in_4bit": kind != "int8" or None, "load_in_8bit": kind == "int8" or None}
+        if kind != "int8":
+            changes |= {"bnb_4bit_quant_type": kind[:3], "bnb_4bit_use_double_quant": kind.endswith("double")}
     for name, value in asdict(feeding).items():
         if hasattr(method, name):
             changes[name] = getattr(method, name) if value in ({}, None) else value
@@ -63,7 +69,10 @@ def as_recipe(method: Method) -> tuple[dict[str, Any], str]:
             recipe[name] = [absolute(str(entry)) for entry in value]
         else:
             objects.append(name)
-    del recipe["config"]
+    for name in ("config", "resume", "dry_run"):  # they say how it was started, not what it is
+        del recipe[name]
+    if isinstance(method.deepspeed, str):
+        recipe["deepspeed"] = absolute(method.deepspeed)
     comment = f"# To repeat this run: preftune {method.name} --config config.yaml --output_dir NEW_FOLDER\n"
     if objects:
         comment += f"# Passed as Python objects, so give them again: {', '.join(objects)}\n"
@@ -73,7 +82,7 @@ def as_recipe(method: Method) -> tuple[dict[str, Any], str]:
 def absolute(name: str) -> str:
     """A function's name may follow its file's."""
     path = Path(name).expanduser()
-    local = path.exists() or "*" in name or ".py:" in name
+    local = os.path.exists(path) or "*" in name or ".py:" in name  # noqa: PTH110 (Path.exists fails on a long text)
     return str(path.absolute()) if local else name
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,17 +14,16 @@ from preftune.data.prompts import reply_budgets
 from preftune.data.replies import Sample, groups_of
 from preftune.errors import PreftuneError
 from preftune.evaluation.replies import describe_replies, sample_rows
+from preftune.evaluation.text import Figures
 from preftune.methods.base import Losses
 from preftune.methods.online import OnlineMethod, Rollout, all_equal
 from preftune.models.passes import require_finite, score_tokens
-from preftune.models.probe import choose_sampler
-from preftune.models.reference import StartingWeights
 from preftune.models.sampling import Distribution
 from preftune.models.scorer import Scorer, Scores
-from preftune.models.writer import Writer
+from preftune.models.writer import Writer, choose_search
 from preftune.rewards.panel import Rewards
 from preftune.rewards.shaping import Shaper
-from preftune.training.loop import Figures, Step
+from preftune.training.loop import Step
 from preftune.training.rig import Rig
 from preftune.training.tally import Tally
 from preftune.training.watch import Watch
@@ -35,24 +35,34 @@ _KL_LEEWAY = 1.5
 class Reinforcer:
     def __init__(self, rig: Rig, method: OnlineMethod, named_reference: Scorer | None) -> None:
         self.rig, self.method = rig, method
-        scorer, blueprint = rig.scorer, rig.blueprint
-        self._named_reference = named_reference
-        self._start = StartingWeights(scorer) if method.needs_reference and not named_reference else None
-        for each in filter(None, (scorer, named_reference)):
-            each.temperature = method.temperature
-        sampler = choose_sampler(rig.model, blueprint, scorer.compute, Distribution(method.temperature))
-        self.writer = Writer(sampler, blueprint, method.seed, reply_budgets(method, blueprint.feeder))
-        self._shaper = Shaper(method.normalize_rewards, method.reward_clip)
-        self._watch = Watch()
-        self._kl_weight, self._updates = method.kl_weight, 0
+        self._named_reference, blueprint, resumed = named_reference, rig.blueprint, rig.resumed
+        if named_reference:
+            named_reference.temperature = method.temperature
+        rig.engine.gather()
+        search = choose_search(
+            rig.model, blueprint, rig.scorer.compute, Distribution(method.temperature), beams=1
+        )
+        self._writer = Writer(search, blueprint, method.seed, reply_budgets(method, blueprint.feeder))
+        self._shaper = Shaper(method.normalize_rewards, method.reward_clip, **resumed.get("rewards_seen", {}))
+        self._watch = Watch(**resumed.get("watch", {}))
+        self._kl_weight = resumed.get("kl_weight", method.kl_weight)
+
+    def writer(self) -> Writer:
+        self.rig.engine.gather()
+        return self._writer
+
+    def state(self) -> dict[str, Any]:
+        seen = {name: getattr(self._shaper, name) for name in ("count", "mean", "squares")}
+        return {"kl_weight": self._kl_weight, "rewards_seen": seen, "watch": vars(self._watch)}
 
     def step(self, number: int, samples: Sequence[Sample], rewards: Rewards) -> Step:
         method, groups = self.method, groups_of(samples)
         totals = torch.tensor(rewards.totals, dtype=torch.float64)
+        rollout, shaper = self._score(samples), replace(self._shaper)
+        rollout, figures = method.assess(rollout, shaper.shaped(totals), groups, self._kl_weight)
         with self.rig.engaged():
-            rollout = self._score(samples)
-            rollout, figures = method.assess(rollout, self._shaper.shaped(totals), groups, self._kl_weight)
             tally, norms = self._learn(number, samples, groups, rollout)
+        self._shaper = shaper  # only now, so that a step that fails leaves no trace
 
         compared = groups if len(groups) < len(samples) else [list(range(len(samples)))]
         equal = sum(all_equal(totals[group]) for group in compared) / len(compared)
@@ -60,38 +70,39 @@ class Reinforcer:
         figures |= {"equal_groups": equal} if len(samples) > 1 else {}
         self._watch.see(figures)
         self._kl_weight = method.next_kl_weight(self._kl_weight, figures.get("kl", 0), len(samples))
-        self._updates += len(norms)
         self._log(number, "train", samples, rewards, rollout, method.logged_samples)
         tally.add(Tally.of_means(figures))
         return Step(tally, sum(sample.item.tree.size for sample in samples), norms[-1] if norms else None)
 
     def measure(self, number: int, samples: Sequence[Sample], rewards: Rewards) -> Figures:
-        with self.rig.engaged():
-            rollout = self._score(samples)
+        rollout = self._score(samples)
         self._log(number, "eval", samples, rewards, rollout, len(samples))
         return self._describe(samples, rewards, rollout)
 
     def require_an_update(self) -> None:
-        if not self._updates:
+        if not self.rig.learner.updates:
             raise PreftuneError(
                 "nothing was trained on: every reply was cut off by its budget, and masked.",
                 "Raise --max_new_tokens, or remove --mask_truncated_completions.",
             )
 
     def account(self) -> dict[str, Any]:
-        return {"updates": self._updates, "warnings": list(self._watch.warnings.values())}
+        return {"updates": self.rig.learner.updates, "warnings": list(self._watch.warnings.values())}
 
     def _score(self, samples: Sequence[Sample]) -> Rollout:
         """By the scorer that will train, not the sampler, so that ratios start at 1 up to rounding."""
         items = [sample.item for sample in samples]
         trees = [item.tree for item in items]
-        _, log_probs, values = score_tokens(self.rig.scorer, trees)
-        require_finite(log_probs, items)
-        reference = log_probs
-        if self._start:
-            with self._start.in_place() as scorer:
-                reference = score_tokens(scorer, trees).per_token
-        elif self._named_reference:
+        rig = self.rig
+        rig.engine.gather()
+        with rig.scorer.engaged():
+            _, log_probs, values = score_tokens(rig.scorer, trees)
+            require_finite(log_probs, items)
+            reference = log_probs
+            if rig.starting_weights:
+                with rig.starting_weights.in_place() as scorer:
+                    reference = score_tokens(scorer, trees).per_token
+        if self._named_reference:
             with self._named_reference.engaged():
                 reference = score_tokens(self._named_reference, trees).per_token
             require_finite(reference, items, "the reference's")

@@ -1,190 +1,236 @@
-"""A model set up for training, with its optimizer, its tracker and its folder."""
+"""A model set up for training, with its engine, its trackers and its folder."""
 
-import platform
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass, replace
-from importlib.metadata import version
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any
 
+import torch
 from accelerate.utils import set_seed
 
 from preftune.console import count, say
-from preftune.data.columns import Columns
-from preftune.errors import PreftuneError
-from preftune.evaluation import symptoms, verdicts
-from preftune.evaluation.history import History
-from preftune.evaluation.report.page import report_of_a_run
+from preftune.errors import CannotWrite
 from preftune.methods.base import Method
 from preftune.methods.online import OnlineMethod
-from preftune.models.blueprint import Blueprint, draw_up
 from preftune.models.devices import choose_compute
-from preftune.models.loading import check_adapter_options, load_for_training
-from preftune.models.locating import locate_model, locate_reference
-from preftune.models.origin import Origin, require_role, unwrap
+from preftune.models.loading import load_for_training
+from preftune.models.origin import unwrap
 from preftune.models.patches import checkpointed
-from preftune.models.probe import choose_scorer
-from preftune.models.record import Record
-from preftune.models.reference import load_reference
-from preftune.models.scorer import Scorer
+from preftune.models.probe import choose_scorer, probe_trees
+from preftune.models.reference import StartingWeights
 from preftune.models.value_head import load_value_head
-from preftune.options.training import ReferenceOptions
-from preftune.training.card import model_card
-from preftune.training.folder import Run, RunFolder
+from preftune.training.checkpoints.disk import flush, write_folder
+from preftune.training.checkpoints.files import State, damage_in, load_weights, write_state
+from preftune.training.checkpoints.resuming import Start
+from preftune.training.checkpoints.shelf import Checkpoints
+from preftune.training.closing import close_the_books
+from preftune.training.folder import LOGS, Run
 from preftune.training.learner import Learner
+from preftune.training.outcome import Outcome
 from preftune.training.plan import Plan
-from preftune.training.recipe import as_recipe, changed_options, resolved
-from preftune.training.runtime import accelerated, check_runtime
+from preftune.training.recipe import as_recipe
+from preftune.training.runtime import shards_weights, start_engine
 from preftune.training.saving import Saver
-from preftune.version import FORMAT_VERSION, __version__
-
-M = TypeVar("M", bound=Method)
-
-_TRACKED_COLUMNS = ("prompt", "completion", "reference", "chosen", "rejected", "reward")
-
-
-@dataclass(frozen=True)
-class Setup:
-    """What is settled about a run's models before any weights are loaded."""
-
-    blueprint: Blueprint
-    named_reference: Origin | None
-    columns: Columns
-    folder: RunFolder
-    scorers: Sequence[str] = ()
-    """The rewards that the run learns from, or that ranked its pairs."""
-
-    @classmethod
-    def of(cls, method: Method, forms: set[type], columns: Columns, folder: RunFolder) -> Self:
-        check_runtime(method)
-        origin = locate_model(method)
-        require_role(origin, method.role, merging=method.merge_adapter)
-        check_adapter_options(origin, method)
-        reference = _named_reference(method, origin)
-        return cls(
-            draw_up(origin, method.role, method, forms=forms, training=True), reference, columns, folder
-        )
-
-    def resolve(self, method: M) -> M:
-        method = resolved(method, self.blueprint, self.columns, choose_compute(method), self.folder.path)
-        say("options", changed_options(method, as_recipe(method)[0]))
-        return method
-
-    def load_named_reference(self, method: Method) -> Scorer | None:
-        named = self.named_reference
-        return load_reference(named, self.blueprint, method, choose_compute(method)) if named else None
-
-    def record(self, method: Method) -> Record:
-        earlier = self.blueprint.origin.record
-        scorers = sorted({*self.scorers, *(earlier.scorers if earlier else [])})
-        record = Record(
-            method.name,
-            self.blueprint.feeder.feeding,
-            method.ranking,
-            columns=self.columns,
-            beta=method.reward_scale,
-            scorers=scorers,
-        )
-        reference = self.named_reference or self.blueprint.origin
-        # A model in memory may differ from the one that it was loaded from.
-        if not method.needs_reference or reference.live is not None:
-            return record
-        base = None if reference.adapter is None else reference.weights[0]
-        return replace(
-            record, reference=reference.name, reference_revision=reference.revision, reference_base=base
-        )
+from preftune.training.setup import Setup
+from preftune.training.trackers import Trackers
 
 
 class Rig:
-    """Claims the folder, as the last thing that can be refused. `close` ends the tracker."""
+    """Claims the folder, as the last thing that can be refused. `close` ends the trackers and the engine.
 
-    def __init__(self, setup: Setup, method: Method, plan: Plan) -> None:
+    `model` and `scorer` are ordinary ones. Under sharding they have weights only after `engine.gather`, and
+    `engine.scorer` is the copy that trains. Only the leading process writes.
+    """
+
+    def __init__(self, setup: Setup, method: Method, plan: Plan, start: Start) -> None:
         self.method, self.plan, self.folder, self.blueprint = method, plan, setup.folder, setup.blueprint
-        compute, (recipe, comment) = choose_compute(method), as_recipe(method)
-        set_seed(method.seed)
-        self.model, merged_base = load_for_training(self.blueprint, method, compute)
-        self.scorer = choose_scorer(self.model, self.blueprint, method, compute)
-        if isinstance(method, OnlineMethod) and method.has_value_head:
-            self.scorer.value_head = load_value_head(unwrap(self.model), self.blueprint.origin)
+        self.team, self._start, state = setup.team, start, start.state
+        self.resumed: State = state.get("course", {})
+        self.outcome = Outcome.restored(state["outcome"]) if state else Outcome()
+        merged_base = self._load(setup)
         self._saver = Saver(self.model, self.blueprint, setup.record(method), self.scorer.value_head)
-        with ExitStack() as stack:
-            name = method.run_name or self.folder.path.name
-            self._accelerator = stack.enter_context(accelerated(method, name, recipe))
-            with self.engaged():
-                self.learner = Learner(method, self.scorer, plan, self._accelerator)
-            self.folder.claim(recipe, comment)
-            if merged_base:
-                self._saver.save_base(merged_base, self.folder.path)
-            self.close = stack.pop_all().close
+        self._checkpoints, self._trackers = Checkpoints(self.folder.checkpoints), Trackers()
+        self._trackers.run_ids = state.get("trackers", {})
         trained = sum(parameter.numel() for parameter in self.model.parameters() if parameter.requires_grad)
+        size, compute = f"{trained:,} of {self.model.num_parameters():,}", self.scorer.compute
+
+        with ExitStack() as stack:
+            self.engine = start_engine(self.scorer, method, setup.accelerator)
+            stack.callback(self.engine.close)
+            self.learner = Learner(method, self.engine, plan)
+            with self.engaged():  # whatever it cannot do is refused here
+                pass
+            if state:
+                self.learner.restore(state.pop("learner"), probe_trees(self.blueprint))
+            stack.callback(self._trackers.close)
+            self.team.first(lambda: self._claim(merged_base))
+            self.close = stack.pop_all().close
+        self._last_saved, self.failed_to_save = time.monotonic(), False
+        spread = f", under {self.engine.name} with a world size of {self.team.size}"
         say(
             "model",
-            f"training {trained:,} of {self.model.num_parameters():,} parameters, "
-            f"on {compute.device.type} in {compute.dtype_name} ({self.scorer.path} path)",
+            f"training {size} parameters, on {compute.device.type} in {compute.dtype_name} "
+            f"({self.scorer.path} path){spread if self.team.size > 1 or method.deepspeed else ''}",
         )
+
+    def _load(self, setup: Setup) -> dict[str, torch.Tensor] | None:
+        """As at the start of the run, and then with the checkpoint's weights. Returns any merged base."""
+        method, start = self.method, self._start
+        compute = choose_compute(method, self.team)
+        compute.max_batch_tokens = start.max_batch_tokens or compute.max_batch_tokens
+        # Weights that are to be sharded may not fit on one device.
+        staging = (
+            replace(compute, device=torch.device("cpu")) if shards_weights(method, self.team) else compute
+        )
+        set_seed(method.seed)
+        self.model, merged_base, mark = load_for_training(self.blueprint, method, staging)
+        start.require_same("the model", mark)
+        self.scorer = choose_scorer(self.model, self.blueprint, method, staging)
+        self.scorer.compute = compute
+        self.starting_weights = None
+        if isinstance(method, OnlineMethod):
+            self.scorer.temperature = method.temperature
+            if method.has_value_head:
+                self.scorer.value_head = load_value_head(unwrap(self.model), self.blueprint.origin)
+            if method.needs_reference and not setup.named_reference:
+                self.starting_weights = StartingWeights(self.scorer)
+        if start.checkpoint:
+            load_weights(start.checkpoint, self.scorer)
+        return merged_base
+
+    def _claim(self, merged_base: dict[str, torch.Tensor] | None) -> None:
+        recipe, comment = as_recipe(self.method)
+        self.folder.claim(recipe, comment)
+        try:
+            self._trackers.start(self.method, self.folder.path, recipe, self.outcome.steps + 1)
+            if merged_base:
+                self._saver.save_base(merged_base, self.folder.path)
+        except BaseException:
+            self.folder.release()
+            raise
+        if self.folder.resuming:
+            self._checkpoints.clear_after(self.outcome.steps)
+            self.folder.cut_logs(self.outcome.log_sizes)
+
+    def release_folder(self) -> None:
+        if self.team.leads:
+            self.folder.release()
 
     @contextmanager
     def engaged(self) -> Iterator[None]:
-        recomputing = self.method.gradient_checkpointing
-        with self.scorer.engaged(), checkpointed(unwrap(self.model)) if recomputing else nullcontext():
+        """For passes of the engine's scorer."""
+        scorer, recomputing = self.engine.scorer, self.method.gradient_checkpointing
+        with scorer.engaged(), checkpointed(scorer.model) if recomputing else nullcontext():
             yield
 
     def log(self, figures: dict[str, Any]) -> None:
-        self.folder.log("metrics.jsonl", [figures])
-        self._accelerator.log(figures, step=figures["step"])
+        self.team.first(lambda: self.folder.log("metrics.jsonl", [figures]))
+        self._trackers.log(figures)
 
     def log_samples(self, step: int, split: str, samples: list[dict[str, Any]]) -> None:
-        if not samples:
-            return
-        self.folder.log("samples.jsonl", [{"step": step, "split": split, **sample} for sample in samples])
-        columns = [name for name in _TRACKED_COLUMNS if name in samples[0]]
-        cells = [[row[name] if name == "reward" else str(row[name]) for name in columns] for row in samples]
-        for tracker in self._accelerator.trackers:
-            tracker.log_table(f"{split}_samples", columns=columns, data=cells, step=step)
+        if samples:
+            lines = [{"step": step, "split": split, **sample} for sample in samples]
+            self.team.first(lambda: self.folder.log("samples.jsonl", lines))
+            self._trackers.log_table(f"{split}_samples", step, samples)
 
-    def checkpoint(self, step: int) -> Path:
-        return self._saver.checkpoint(self.folder.checkpoint(step))
+    def mark_logs(self) -> None:
+        self.outcome.log_sizes = self.folder.log_sizes() if self.team.leads else {}
+
+    def checkpoint_is_due(self) -> bool:
+        step, minutes = self.outcome.steps, self.method.minutes_between_saves
+        overdue = minutes is not None and self.team.first(
+            lambda: time.monotonic() - self._last_saved >= 60 * minutes
+        )
+        return (
+            self.plan.saves_at(step)
+            or step == self.outcome.best.step
+            or (overdue and step != self.plan.steps)
+        )
+
+    def checkpoint(self, course: State) -> Path:
+        """Of the last step that ended. If the next has already changed weights, it holds those alone."""
+        path, start, exact = self._checkpoints.at(self.outcome.steps), self._start, not self.learner.mid_step
+        if self.team.first(path.exists):
+            return path
+        self.engine.gather(to_save=True)
+        learner = self.learner.state() if exact else None
+
+        def write(draft: Path) -> None:
+            self._saver.save(draft)
+            if learner:
+                state = {
+                    "outcome": self.outcome.state(),
+                    "learner": learner,
+                    "course": course,
+                    "inputs": start.inputs,
+                    "models": start.models,
+                    "max_batch_tokens": self.scorer.compute.max_batch_tokens,
+                    "trackers": self._trackers.run_ids,
+                }
+                write_state(draft, state, self.scorer)
+
+        def keep() -> None:
+            for name in LOGS:
+                flush(self.folder.path / name)
+            write_folder(path, write)
+            if exact and (most := self.method.checkpoints_kept):
+                self._checkpoints.prune(most, spared=[self.outcome.best.step])
+
+        self.failed_to_save = True
+        self.team.first(keep)
+        self._last_saved, self.failed_to_save = time.monotonic(), False
+        return path
 
     def save(self, account: dict[str, Any]) -> Run:
-        """The model, its card and the summary, which holds the `account` of the rows and the outcome."""
+        """The model, its card, the report and the summary, which holds the `account` of the rows."""
         if overflows := self.learner.overflows:
             say("note", f"skipped {count(overflows, 'update')} whose gradient overflowed float16")
-        path, compute, model = self.folder.path, self.scorer.compute, self.model
-        self._saver.save(path)
-        summary = {
-            "format_version": FORMAT_VERSION,
-            "method": self.method.name,
+        self.engine.gather(to_save=True)
+        kept = self._go_back_to_the_best() if self.method.load_best_model_at_end else self.outcome.steps
+        compute, path = self.scorer.compute, self.folder.path
+        facts = {
             **account,
+            **self.outcome.as_dict(),
+            "kept_step": kept,
             "device": compute.device.type,
             "dtype": compute.dtype_name,
             "fast_path": self.scorer.path == "fast",
-            "versions": _versions(),
+            "max_batch_tokens": compute.max_batch_tokens,
+            "processes": self.team.size,
+            **({"engine": self.engine.name} if self.team.size > 1 or self.method.deepspeed else {}),
         }
-        history = replace(History.read(path), summary=summary)
-        summary |= verdicts.on_run(history).as_dict()
-        summary["warnings"] = [*account.get("warnings", []), *symptoms.of_run(history)]
-        self.folder.write_summary(summary)
-        card = model_card(self.method, self.blueprint, summary, adapter=model is not unwrap(model))
-        (path / "README.md").write_text(card, encoding="utf-8")
+
+        def write() -> tuple[dict[str, Any], Path]:
+            write_folder(path, self._saver.save)
+            return close_the_books(
+                path, self.method, self.blueprint, facts, adapter=self.model is not unwrap(self.model)
+            )
+
+        try:
+            summary, report = self.team.first(write)
+        except CannotWrite as error:
+            raise CannotWrite(
+                error.problem, f"{error.remedy} To finish the run, add --resume."
+            ) from error.__cause__
         # Passed to a later call, the object now leads to its tokenizer and record, and to its own weights.
-        model.name_or_path = str(path.resolve())
-        return Run(path, summary, model, self.blueprint.tokenizer, report_of_a_run(history))
+        self.model.name_or_path = str(path.resolve())
+        return Run(path, summary, self.model, self.blueprint.tokenizer, report)
 
-
-def _named_reference(method: Method, policy: Origin) -> Origin | None:
-    if not isinstance(method, ReferenceOptions) or method.ref_model in (None, method.model):
-        return None
-    if method.ref_model != "none":
-        return locate_reference(method.ref_model, policy)
-    if method.needs_reference:
-        raise PreftuneError(
-            f"{method.name} needs a reference.",
-            "Remove --ref_model, and it is --model as it is at the start.",
-        )
-    return None
-
-
-def _versions() -> dict[str, str]:
-    libraries = {name: version(name) for name in ("torch", "transformers", "accelerate", "peft")}
-    return {"preftune": __version__, "python": platform.python_version(), **libraries}
+    def _go_back_to_the_best(self) -> int:
+        """Returns the step whose weights the model then has."""
+        best, last = self.outcome.best, self.outcome.steps
+        if best.step is None or best.step == last:
+            return last
+        path = self._checkpoints.at(best.step)
+        if damage := self.team.first(lambda: damage_in(path)):
+            say(
+                "warning", f"the best checkpoint, {path}, is damaged ({damage}), so the last weights are kept"
+            )
+            return last
+        if self.team.leads or not self.engine.scorer.sharded:
+            load_weights(path, self.scorer)
+        self.outcome.evaluations["after"] = best.figures
+        say("keeping", f"the weights of update {best.step}, which were the best on the held-out data")
+        return best.step

@@ -1,86 +1,62 @@
 """A whole run, from examples to a saved model. All that can be refused is refused before training."""
 
 from collections.abc import Sequence
-from contextlib import closing
 from dataclasses import replace
-from typing import Any
 
+from preftune.console import say
 from preftune.data.prompts import encode_prompts
 from preftune.data.shelf import Lazy
 from preftune.data.split import Split
 from preftune.data.stored import tokenised
 from preftune.data.trees import Item
-from preftune.evaluation.exam import Exam
+from preftune.evaluation.history import read_mapping
 from preftune.methods.base import Method
 from preftune.methods.online import OnlineMethod
-from preftune.options.training import WritingOptions
-from preftune.rewards.panel import Panel
-from preftune.training import loop
-from preftune.training.folder import Run, RunFolder
-from preftune.training.mixture import Mixture
-from preftune.training.offline import OfflineCourse, Reference, score_reference
-from preftune.training.online import OnlineCourse
-from preftune.training.plan import Plan
-from preftune.training.reinforcer import Reinforcer
-from preftune.training.rig import Rig, Setup
+from preftune.models.devices import choose_compute
+from preftune.models.loading import load_trained
+from preftune.models.locating import locate
+from preftune.training import loop, signals
+from preftune.training.checkpoints.resuming import starting
+from preftune.training.dry_run import dry_run, spare_the_model
+from preftune.training.folder import REPORT_FILE, Run, RunFolder
+from preftune.training.offline import OfflineSyllabus
+from preftune.training.online import OnlineSyllabus
+from preftune.training.runtime import as_launched
+from preftune.training.setup import Setup
+from preftune.training.uploading import open_repository, upload
 
 
 def run(method: Method, train: Split, held_out: Split | None, folder: RunFolder) -> Run:
+    method = as_launched(spare_the_model(method) if method.dry_run else method)
     forms = train.forms | (held_out.forms if held_out else set())
     setup = replace(Setup.of(method, forms, train.columns, folder), scorers=train.ledger.scorers)
     items = _encode(method, setup, train, training=True)
     held_out_items = _encode(method, setup, held_out, training=False) if held_out else []
     method = setup.resolve(method.fitted(items))
-    rows: dict[str, Any] = {
+    remarks = train.ledger.remarks | (held_out.ledger.remarks if held_out else {})
+    account = {
         "rows": train.ledger.as_dict(),
         "eval_rows": held_out.ledger.as_dict() if held_out else None,
+        "data_warnings": [text for text, label in remarks.items() if label in ("warning", "check")],
     }
-    remarks = train.ledger.remarks | (held_out.ledger.remarks if held_out else {})
-    rows["data_warnings"] = [text for text, label in remarks.items() if label in ("warning", "check")]
-    if isinstance(method, OnlineMethod):
-        return _online(method, setup, items, held_out_items, rows)
-    return _offline(method, setup, items, held_out_items, rows)
+    kind = OnlineSyllabus if isinstance(method, OnlineMethod) else OfflineSyllabus
+    syllabus = kind(method, setup, items, held_out_items)
+    if method.dry_run:
+        return dry_run(syllabus)
 
-
-def _offline(
-    method: Method, setup: Setup, items: Sequence[Item], held_out: Sequence[Item], rows: dict[str, Any]
-) -> Run:
-    plan, outcome, reference = _plan(method, items), loop.Outcome(), None
-    exam = _exam(method, setup, held_out)
-    # Before the policy is loaded, so that the two are never in memory together.
-    if other := setup.load_named_reference(method):
-        with other.engaged():
-            reference = Reference(*score_reference(other, plan, items, held_out, outcome), is_the_model=False)
-        del other
-    with closing(Rig(setup, method, plan)) as rig:
-        if reference is None and method.needs_reference:
-            with rig.engaged():
-                reference = Reference(
-                    *score_reference(rig.scorer, plan, items, held_out, outcome), is_the_model=True
-                )
-        loop.train(
-            OfflineCourse(rig, items, held_out, reference, exam), rig, outcome, evaluating=bool(held_out)
+    with starting(setup, method, syllabus.inputs) as start:
+        repository = (
+            setup.team.first(lambda: open_repository(method, folder.path)) if method.push_to_hub else None
         )
-        return rig.save(rows | outcome.as_dict())
-
-
-def _online(
-    method: OnlineMethod,
-    setup: Setup,
-    prompts: Sequence[Item],
-    held_out: Sequence[Item],
-    rows: dict[str, Any],
-) -> Run:
-    examples = [prompt.example for prompt in (*prompts, *held_out)]
-    panel = Panel(method, setup.columns, examples, method.replies_per_prompt)
-    plan, reference, outcome = _plan(method, prompts), setup.load_named_reference(method), loop.Outcome()
-    with closing(Rig(replace(setup, scorers=panel.scorers), method, plan)) as rig:
-        reinforcer = Reinforcer(rig, method, reference)
-        loop.train(
-            OnlineCourse(reinforcer, panel, prompts, held_out), rig, outcome, evaluating=bool(held_out)
-        )
-        reinforcer.require_an_update()
-        return rig.save(rows | outcome.as_dict() | reinforcer.account() | {"reward_inputs": panel.noted})
+        if folder.finished:
+            result = _as_it_ended(method, setup)
+        else:
+            with syllabus.begun(start) as (rig, course), signals.deferred() as caught:
+                loop.train(course, rig, caught, evaluating=bool(held_out_items))
+                result = rig.save(account | course.account())
+        if repository:
+            setup.team.first(lambda: upload(folder.path, repository, "Add --resume to try the upload again."))
+    return result
 
 
 def _encode(method: Method, setup: Setup, split: Split, *, training: bool) -> Sequence[Item]:
@@ -98,15 +74,12 @@ def _encode(method: Method, setup: Setup, split: Split, *, training: bool) -> Se
     return method.arrange(items if training else list(items), feeder)
 
 
-def _exam(method: Method, setup: Setup, held_out: Sequence[Item]) -> Exam | None:
-    if not held_out or not isinstance(method, WritingOptions):
-        return None
-    if not method.predict_with_generate:
-        return Exam(held_out, setup.blueprint, setup.columns, method, most=method.logged_samples)
-    exam = Exam(held_out, setup.blueprint, setup.columns, method)
-    exam.account(required=True)
-    return exam
-
-
-def _plan(method: Method, items: Sequence[Item]) -> Plan:
-    return Plan(method, len(items), Mixture.of((item.example.stratum for item in items), method))
+def _as_it_ended(method: Method, setup: Setup) -> Run:
+    path = setup.folder.path
+    say("note", f"{path} has finished, so there is nothing to resume")
+    origin = locate(
+        str(path), None, method.trust_remote_code, str(method.base_model) if method.base_model else None
+    )
+    blueprint = replace(setup.blueprint, origin=origin)
+    model = load_trained(origin, blueprint, method, choose_compute(method))
+    return Run(path, read_mapping(path / "summary.json"), model, blueprint.tokenizer, path / REPORT_FILE)

@@ -14,6 +14,7 @@ from preftune.models.origin import unwrap
 from preftune.models.patches import generation_settings
 from preftune.models.record import MERGED_BASE, Record
 from preftune.models.value_head import save_value_head
+from preftune.training.checkpoints.disk import write_folder
 
 
 @dataclass
@@ -33,18 +34,13 @@ class Saver:
             save_value_head(self.value_head, folder)
         self.record.write(folder)
 
-    def checkpoint(self, folder: Path) -> Path:
-        """The folder appears whole or not at all."""
-        if not folder.exists():
-            unfinished = folder.with_name(f".{folder.name}.unfinished")
-            self.save(unfinished)
-            unfinished.rename(folder)
-        return folder
-
     def save_base(self, weights: dict[str, Tensor], run_folder: Path) -> None:
         """Keep the merged model that the new adapter is put on, and make the adapter name it."""
         folder = run_folder.resolve() / MERGED_BASE
-        self._write(unwrap(self.model), folder, state_dict=weights)
+        if not folder.exists():  # as it does for a run that is resumed
+            write_folder(
+                folder, lambda draft: self._write(unwrap(self.model), draft, state_dict=weights), rescue=False
+            )
         self.model.active_peft_config.base_model_name_or_path = str(folder)
         self._has_own_base = True
 

@@ -1,7 +1,7 @@
 """An online run whose loop is the caller's."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from operator import index
 from typing import Any
 
@@ -12,14 +12,17 @@ from preftune.data.columns import Columns
 from preftune.data.handed import Intake, as_list, read_rewards
 from preftune.data.replies import Reply, groups_of
 from preftune.errors import PreftuneError
+from preftune.evaluation.text import Figures
 from preftune.methods.online import OnlineMethod
 from preftune.models.record import saved_columns
 from preftune.rewards.panel import Rewards
+from preftune.team import Team
+from preftune.training.checkpoints.resuming import starting
 from preftune.training.folder import Run, RunFolder
-from preftune.training.loop import Figures, Outcome
 from preftune.training.plan import Plan
 from preftune.training.reinforcer import Reinforcer
-from preftune.training.rig import Rig, Setup
+from preftune.training.rig import Rig
+from preftune.training.setup import Setup
 
 
 class Stepwise:
@@ -27,16 +30,22 @@ class Stepwise:
         columns = saved_columns(method.model, method.model_revision) or Columns()
         if columns.makes_prompt:
             say("note", f"prompts are fed as they are passed, though the model's were made so: {columns}")
+        if Team.launched().size > 1:
+            raise PreftuneError("step by step, training runs in one process.", "Start it without torchrun.")
         setup = Setup.of(method, {str}, columns, folder)
         self._method = method = setup.resolve(method)
-        reference = setup.load_named_reference(method)
-        self.rig = Rig(setup, method, Plan(method, rows=1))
-        self._reinforcer = Reinforcer(self.rig, method, reference)
-        blueprint, self._budget = setup.blueprint, self._reinforcer.writer.budgets[-1]
+        with ExitStack() as stack:
+            start = stack.enter_context(starting(setup, method, dict))
+            reference = start.checked(setup.load_named_reference(method))
+            self.rig = stack.enter_context(closing(Rig(setup, method, Plan(method, rows=1), start)))
+            self._reinforcer = Reinforcer(self.rig, method, reference)
+            self.close = stack.pop_all().close
+        blueprint, self._budget = setup.blueprint, self._reinforcer.writer().budgets[-1]
         untemplated = blueprint.origin.family == "decoder" and not blueprint.tokenizer.chat_template
         self._intake = Intake(blueprint.feeder, self._budget, needs_template=untemplated)
-        self._outcome = Outcome()
-        self._asked = 0
+        self._outcome, resumed = self.rig.outcome, self.rig.resumed
+        self._intake.restore(resumed.get("rows", {}))
+        self._asked: int = resumed.get("asked", 0)
         """Prompts so far. Numbering them on gives every call new samples."""
 
     def generate(self, prompts: Any, max_new_tokens: Any, num_samples: int | None) -> list[Reply]:
@@ -48,7 +57,7 @@ class Stepwise:
         rows = range(self._asked, self._asked + len(items))
         self._asked = rows.stop
         with self._working():
-            samples = self._reinforcer.writer.write(items, rows, self._outcome.steps + 1, each, budgets)
+            samples = self._reinforcer.writer().write(items, rows, self._outcome.steps + 1, each, budgets)
         self._intake.handed_out(samples)
         return [sample.reply for sample in samples]
 
@@ -71,13 +80,16 @@ class Stepwise:
         outcome.steps, outcome.tokens = number, outcome.tokens + step.tokens
         figures = {"step": number, **step.tally.means(), **optimizer}
         self.rig.log(figures)
-        if self.rig.plan.saves_at(number):
-            self.rig.checkpoint(number)
+        self.rig.mark_logs()
+        if self.rig.checkpoint_is_due():
+            self.rig.checkpoint(
+                self._reinforcer.state() | {"asked": self._asked, "rows": self._intake.account()}
+            )
         return figures
 
     def save(self) -> Run:
         rows = {"rows": self._intake.account(), "eval_rows": None}
-        return self.rig.save(rows | self._outcome.as_dict() | self._reinforcer.account())
+        return self.rig.save(rows | self._reinforcer.account())
 
     @contextmanager
     def _working(self) -> Iterator[None]:

@@ -1,6 +1,6 @@
 """Warn, once each, of the ways in which online training goes wrong without an error."""
 
-from collections import deque
+from dataclasses import dataclass, field
 from statistics import fmean
 
 from preftune.console import say
@@ -10,22 +10,22 @@ _WINDOW = 3
 """Steps that are averaged, at the start and of late, so that one odd batch is no alarm."""
 
 
+@dataclass
 class Watch:
-    def __init__(self) -> None:
-        self.warnings: dict[str, str] = {}
-        self._first: list[dict[str, float]] = []
-        self._latest: deque[dict[str, float]] = deque(maxlen=_WINDOW)
+    warnings: dict[str, str] = field(default_factory=dict)
+    first: list[dict[str, float]] = field(default_factory=list)
+    latest: list[dict[str, float]] = field(default_factory=list)
 
     def see(self, figures: dict[str, float]) -> None:
-        self._latest.append(figures)
-        if len(self._first) < _WINDOW:
-            self._first.append(figures)
+        self.latest = [*self.latest, figures][-_WINDOW:]
+        if len(self.first) < _WINDOW:
+            self.first.append(figures)
             self._check_signal(figures)
         else:
             self._check_collapse()
 
     def _check_signal(self, figures: dict[str, float]) -> None:
-        flat = [step.get("equal_groups", 0) >= _NEARLY_ALL for step in self._first]
+        flat = [step.get("equal_groups", 0) >= _NEARLY_ALL for step in self.first]
         if figures["cut_share"] >= _NEARLY_ALL and (flat[-1] or not figures["updates"]):
             fate = "their rewards are equal" if figures["updates"] else "are masked"
             self._warn(
@@ -47,7 +47,7 @@ class Watch:
                 name: fmean(step[name] for step in steps)
                 for name in ("reward", "entropy", "length", "repetition")
             }
-            for steps in (self._first, self._latest)
+            for steps in (self.first, self.latest)
         )
         signs = {
             "entropy": latest["entropy"] < first["entropy"] / 3,

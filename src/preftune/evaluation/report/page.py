@@ -13,7 +13,7 @@ from preftune.evaluation.history import History
 from preftune.evaluation.report.plots import curves_of, headlines_of, win_rates_of
 from preftune.evaluation.report.runs import Account, differing_options, matches_of, named
 from preftune.evaluation.text import Figures, comparison_tables, subset_table, table
-from preftune.training.folder import REPORT_FILE, short_name
+from preftune.training.folder import REPORT_FILE, short_name, write_text
 
 _SIGNATURE = b'<meta name="generator" content="preftune">'
 _CHARACTERS_SHOWN = 700
@@ -50,7 +50,7 @@ def write_report(path: Path, histories: list[History], comparisons: list[Figures
         differences=differing_options(runs) if len(runs) > 1 else [],
     )
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(page, encoding="utf-8")
+    write_text(path, page)
 
 
 def _comparison(figures: Figures) -> dict[str, Any]:

@@ -116,7 +116,7 @@ class Account:
             rows = self._rows("train")
             latest = [row for row in rows if row["step"] == rows[-1]["step"]][:_MOST_SAMPLES]
             return [Card(row["prompt"], _facing((f"step {row['step']}", row))) for row in latest]
-        first, last = ([row for row in rows if row["step"] == rows[end]["step"]] for end in (0, -1))
+        first, last = [row for row in rows if row["step"] == rows[0]["step"]], self._of_the_model(rows)
         cards = []
         for before, after in zip(first[:_MOST_SAMPLES], last, strict=False):
             sides = _facing(("before", before), *([("after", after)] if after["step"] else []))
@@ -127,7 +127,7 @@ class Account:
     @property
     def mistakes(self) -> list[Card]:
         cards = []
-        for row in self._rows("mistakes"):
+        for row in self._of_the_model(self._rows("mistakes")):
             sure = f"{row['confidence']:.0%} sure" if "confidence" in row else f"by {row['margin']:.3g}"
             sides = [Side("chosen", row["chosen"]), Side("rejected", row["rejected"], f"preferred, {sure}")]
             cards.append(Card(row["prompt"], sides, row["where"]))
@@ -157,6 +157,10 @@ class Account:
             f"{summary['steps']:,} {'steps' if self.run.is_online else 'updates'} in "
             f"{summary['train_seconds']:,.0f} s, on {summary['device']} in {summary['dtype']}. {versions}."
         )
+
+    def _of_the_model(self, rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        """From the step whose weights were saved, or from the latest so far."""
+        return [row for row in rows if row["step"] == self.run.summary.get("kept_step", rows[-1]["step"])]
 
     def _rows(self, split: str) -> list[dict[str, Any]]:
         return [row for row in self.run.samples if row.get("split") == split]

@@ -1,0 +1,121 @@
+"""DeepSpeed's ZeRO (Rajbhandari et al. 2020), with our optimizer, schedule and precision."""
+
+import logging
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import deepspeed
+import torch
+from deepspeed import utils, zero
+from torch import Tensor, nn
+
+from preftune.data.trees import Tree
+from preftune.models.patches import layers_of
+from preftune.models.scorer import Scores
+from preftune.training.engines.base import Engine, Moments
+from preftune.training.engines.hollow import Hollow
+from preftune.training.engines.zero_config import settings_for
+from preftune.training.optimizers import make_optimizer
+
+_MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+class Zero(Engine):
+    def _start(self) -> None:
+        utils.logger.setLevel(logging.ERROR)  # it writes to standard output
+        settings = settings_for(self._options, self.scorer.model.config.get_text_config().hidden_size)
+        stage = settings["zero_optimization"]["stage"]
+        self.name = f"zero-{stage}"
+        self._hollow = Hollow(self.scorer) if stage == 3 else None
+        if self._hollow:
+            self.scorer = self._hollow.copy
+        self.scorer.in_step = True
+        self._optimizer = make_optimizer(self.scorer.parameters(), self._options)
+        self._optimizer.register_step_pre_hook(self._guard)
+        self._wrapped = deepspeed.initialize(model=self.scorer, optimizer=self._optimizer, config=settings)[0]
+        if self._hollow:
+            self._hold_the_ends(layers_of(self.scorer.model, "ZeRO 3"))
+        self._pending = self._refusing = False
+
+    def _hold_the_ends(self, layers: list[nn.Module]) -> None:
+        """The scorer reads the embeddings and heads itself, more often the more tokens that it has."""
+        within = {id(parameter) for layer in layers for parameter in layer.parameters()}
+        for parameter in self.scorer.parameters():
+            if id(parameter) not in within:
+                zero.register_external_parameter(self.scorer, parameter)
+        if head := self.scorer.model.get_output_embeddings():
+            for module in head.modules():
+                module._forward_pre_hooks.clear()
+                module._forward_hooks.clear()
+
+    def backward(self, trees: Sequence[Tree], loss_of: Callable[[Scores], Tensor], *, last: bool) -> None:
+        if self._hollow:
+            self._hollow.empty()
+        self._wrapped.set_gradient_accumulation_boundary(last)
+        self._wrapped.backward(loss_of(self._wrapped(trees)))
+        self._pending = last
+
+    def discard(self) -> None:
+        """Only a step clears DeepSpeed's buffers, so one is taken that the optimizer sits out."""
+        if self._pending:
+            self._pending, self._refusing = False, True
+            self._wrapped.step()
+
+    def step(self, rate: float) -> float:
+        self._set_rate(rate)
+        self._pending = self._refusing = False
+        fresh = not any(self._optimizer.state.values())
+        self._wrapped.step()
+        if (
+            fresh and not self._hollow
+        ):  # it maps the state to the weights too early, after the first group's step
+            self._wrapped.optimizer._hp_optimizer_states_linked = False
+            self._wrapped.optimizer._lazy_init_hp_params_optimizer_state()
+        return math.nan if self._refusing else float(self._wrapped.get_global_grad_norm())
+
+    def _guard(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        """In float32 DeepSpeed steps on any gradient, and reports a norm of NaN as 1."""
+        parts = [
+            part for group in optimizer.param_groups for part in group["params"] if part.grad is not None
+        ]
+        finite = all(bool(part.grad.isfinite().all()) for part in parts)
+        self._refusing = not all(self.scorer.compute.team.gather(finite)) or self._refusing
+        for part in parts if self._refusing else []:
+            part.grad = None
+
+    def gather(self, *, to_save: bool = False) -> None:
+        if self._hollow:
+            self._hollow.fill(_gathered, to_save=to_save)
+
+    def close(self) -> None:
+        self._wrapped.destroy()
+
+    def moments(self) -> Moments:
+        steps: Any = next((state["step"] for state in self._optimizer.state.values() if state), None)
+        moments: Moments = {}
+        for name, parameter in self._trained.items() if steps is not None else ():
+            own = {key: utils.safe_get_full_optimizer_state(parameter, key) for key in _MOMENTS}
+            if self.scorer.compute.team.leads:
+                moments[name] = {
+                    key: value.to("cpu", copy=True) for key, value in (own | {"step": steps}).items()
+                }
+        return moments
+
+    def restore(self, moments: Moments, trees: Sequence[Tree]) -> None:
+        """DeepSpeed lays out the optimizer's state in its first step, so an empty one is taken."""
+        if not moments:
+            return
+        with self.scorer.engaged():
+            self.backward(trees, lambda scores: 0 * scores.everything(), last=True)
+        self.step(0.0)
+        for name, parameter in self._trained.items():
+            for key in _MOMENTS if name in moments else ():
+                utils.safe_set_full_optimizer_state(parameter, moments[name][key].to(parameter.device), key)
+        for state in self._optimizer.state.values():
+            state["step"].fill_(max(float(own["step"]) for own in moments.values()))
+
+
+def _gathered(parameter: nn.Parameter) -> Tensor:
+    with zero.GatheredParameters([parameter]):
+        return parameter.data.clone()

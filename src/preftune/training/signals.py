@@ -1,0 +1,45 @@
+"""Ctrl-C and SIGTERM wait for the step to end, so that the run can be saved first."""
+
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from typing import NoReturn
+
+from preftune.console import say
+
+_ONE_KEYSTROKE = 1.0
+"""Seconds. A launcher passes on a signal that its processes may also have got themselves."""
+
+
+@dataclass
+class Signals:
+    caught: int = 0
+    _when: float = 0.0
+
+    def catch(self, number: int, _: object) -> None:
+        if not self.caught:
+            self.caught, self._when = number, time.monotonic()
+            again = "; Ctrl-C again stops at once" if number == signal.SIGINT else ""
+            with suppress(RuntimeError):  # it may have come in the middle of another message
+                say("stopping", f"saving a checkpoint after this step{again}")
+        elif number == signal.SIGINT and time.monotonic() - self._when > _ONE_KEYSTROKE:
+            raise KeyboardInterrupt
+
+
+@contextmanager
+def deferred() -> Iterator[Signals]:
+    signals = Signals()
+    with ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                if (earlier := signal.getsignal(number)) not in (signal.SIG_IGN, None):
+                    signal.signal(number, signals.catch)
+                    stack.callback(signal.signal, number, earlier)
+        yield signals
+
+
+def obey(number: int) -> NoReturn:
+    raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)

@@ -1,0 +1,190 @@
+import errno
+import resource
+import shutil
+import signal
+import tempfile
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+import torch
+from accelerate.tracking import TensorBoardTracker
+
+from preftune import PreftuneError, errors
+from preftune.data.shelf import cache_folder
+from preftune.models.decoding import Decoding
+from preftune.models.scorer import Scorer
+from preftune.training import folder
+from preftune.training.checkpoints import disk
+from tests.support import oracle, tiny
+from tests.support.runs import assert_identical, rewound
+from tests.support.tiny import PAIRS
+
+
+@contextmanager
+def no_file_over(size):
+    """The system itself refuses the write, in whichever library it is made."""
+    limits, handler = resource.getrlimit(resource.RLIMIT_FSIZE), signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        signal.signal(signal.SIGXFSZ, handler)
+
+
+@pytest.mark.parametrize(("step", "size"), [(2, 200_000), (6, 100_000)], ids=["a checkpoint", "the model"])
+def test_a_full_disk_leaves_the_run_resumable(run, capsys, step, size):
+    run("dpo", "whole", save_steps=2)
+    rewound(shutil.copytree("whole", "broken"), step)
+    with (
+        pytest.raises(PreftuneError, match=r"(?s)cannot write broken.*too large.*--resume"),
+        no_file_over(size),
+    ):
+        run("dpo", "broken", resume=True)
+    assert not [*Path("broken").rglob(".*"), *Path("broken").glob("model*")]
+    run("dpo", "broken", resume=True)
+    assert_identical("broken", "whole")
+
+
+def test_what_does_not_fit_on_the_runs_disk_is_kept_on_another(run, monkeypatch, tmp_path):
+    def full(path):
+        if "broken" in path.parts and path.suffix == ".safetensors":
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    run("sft", "whole")
+    with monkeypatch.context() as patch, pytest.raises(PreftuneError, match="No space left") as stopped:  # noqa: PT012
+        patch.setattr(disk, "flush", full)
+        patch.setattr(tempfile, "tempdir", str(tmp_path))
+        run("sft", "broken", save_steps=2)
+    (rescued,) = tmp_path.glob("preftune-*/step-2")
+    assert str(rescued) in str(stopped.value)
+    shutil.move(rescued, "broken/checkpoints")
+    run("sft", "broken", resume=True)
+    assert_identical("broken", "whole")
+
+
+def test_a_log_that_cannot_be_written_stops_at_a_checkpoint(run, monkeypatch):
+    def full(line):
+        if line["step"] == 4 and "loss" in line:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return as_line(line)
+
+    run("sft", "whole")
+    as_line = folder.as_line
+    with monkeypatch.context() as patch, pytest.raises(PreftuneError, match="checkpoints/step-4"):  # noqa: PT012
+        patch.setattr(folder, "as_line", full)
+        run("sft", "broken")
+    run("sft", "broken", resume=True)
+    assert_identical("broken", "whole")
+
+
+@pytest.fixture
+def memory_for(monkeypatch):
+    """Passes of more tokens fail, as the allocator does: in training only in the backward pass."""
+
+    def limit(tokens):
+        forward, start = Scorer.forward, Decoding.__init__
+
+        def fail(*_):
+            torch.empty(2**60, dtype=torch.uint8)
+
+        def scoring(scorer, trees):
+            scores = forward(scorer, trees)
+            if sum(tree.size for tree in trees) > tokens:
+                scores.per_token.register_hook(fail) if scores.per_token.requires_grad else fail()
+            return scores
+
+        def decoding(self, model, prompts, *others):
+            fail() if len(prompts) > 2 else start(self, model, prompts, *others)
+
+        monkeypatch.setattr(Scorer, "forward", scoring)
+        monkeypatch.setattr(Decoding, "__init__", decoding)
+
+    return limit
+
+
+@pytest.mark.parametrize("method", ["sft", "dpo", "ppo"])
+def test_out_of_memory_halves_the_budget_and_changes_only_rounding(run, memory_for, capsys, method):
+    options = {"batch_size": 5, "eval_data": None, "eval_steps": None, "save_steps": 2, "adam_epsilon": 1e-4}
+    expected = run(method, "roomy", **options)
+    shutil.rmtree(cache_folder("reference"), ignore_errors=True)
+    memory_for(45)
+    result = run(method, "tight", **options)
+    assert "memory ran out, so --max_batch_tokens is now 512" in capsys.readouterr().err
+    for name in ("loss", "grad_norm"):
+        own, theirs = ([line[name] for line in oracle.metrics(each)] for each in (result, expected))
+        assert own == pytest.approx(theirs, rel=1e-4, abs=1e-6)
+    run(method, rewound(shutil.copytree("tight", "resumed"), step=2), resume=True, **options)
+    assert "memory ran out" not in capsys.readouterr().err
+    assert_identical("resumed", "tight")
+
+
+def test_a_row_that_cannot_fit_names_the_setting_to_lower(run, memory_for):
+    memory_for(26)
+    with pytest.raises(PreftuneError, match=r"(?s)even with one row.*Lower --max_length"):
+        run("dpo", "run", eval_data=None, eval_steps=None, fast_path=False)
+
+
+def test_a_tracker_that_fails_costs_nothing(run, monkeypatch, capsys):
+    run("sft", "whole")
+    monkeypatch.setattr(TensorBoardTracker, "log", lambda *_, **__: 1 / 0)
+    run("sft", "tracked", report_to="tensorboard")
+    assert capsys.readouterr().err.count("tensorboard failed") == 1
+    assert_identical("tracked", "whole")
+
+
+@pytest.mark.parametrize(
+    ("options", "package"),
+    [
+        ({"load_in_4bit": True, "use_peft": True}, "bitsandbytes"),
+        ({"optim": "adamw_8bit"}, "bitsandbytes"),
+        ({"deepspeed": "any.json"}, "deepspeed"),
+        ({"report_to": "mlflow"}, "mlflow"),
+    ],
+)
+def test_a_missing_extra_gets_its_install_command(run, monkeypatch, options, package):
+    monkeypatch.setattr(errors, "find_spec", lambda name: None)
+    with pytest.raises(PreftuneError, match=f"Run: pip install {package}$"):
+        run("sft", "run", **options)
+
+
+@pytest.mark.parametrize("method", ["dpo", "judge", "grpo"])
+def test_a_dry_run_takes_the_longest_rows_and_leaves_nothing(run, model_of, monkeypatch, method):
+    model, tokenizer = oracle.load(model_of("llama"))
+    weights, forward, depths = model.lm_head.weight.clone(), Scorer.forward, []
+
+    def watching(scorer, trees):
+        if torch.is_grad_enabled():
+            depths.append(max(len(tree.prefix) for tree in trees))
+        return forward(scorer, trees)
+
+    monkeypatch.setattr(Scorer, "forward", watching)
+    options = {
+        "model": model,
+        "tokenizer": tokenizer,
+        "use_peft": True,
+        "batch_size": 1,
+        "dry_run": True,
+        "warmup_steps": 0,
+    }
+    forecast = run(method, "runs/dry", data=[*PAIRS, *[PAIRS[0]] * 50], max_steps=500, **options).summary[
+        "dry_run"
+    ]
+    assert depths[0] == max(depths) > min(depths)
+    assert (forecast["steps"], list(Path().iterdir())) == (500, [])
+    assert forecast["peak_memory_bytes"] > forecast["checkpoint_bytes"] > 10_000
+    assert torch.equal(model.lm_head.weight, weights)
+    assert not hasattr(model, "peft_config")
+
+
+def test_a_dry_run_prints_memory_and_time(cli, model_of, tmp_path):
+    code, out, _ = cli(
+        "sft",
+        "--model",
+        model_of("gpt2"),
+        "--data",
+        tiny.write_rows(tmp_path / "d.jsonl", PAIRS),
+        "--dry_run",
+    )
+    assert (code, "peak memory on cpu" in out, "would take about" in out) == (0, True, True)
