@@ -111,7 +111,9 @@ class Zero(Engine):
         self.step(0.0)
         for name, parameter in self._trained.items():
             for key in _MOMENTS if name in moments else ():
-                utils.safe_set_full_optimizer_state(parameter, moments[name][key].to(parameter.device), key)
+                flat = moments[name][key].to(parameter.device).flatten()
+                even = nn.functional.pad(flat, (0, -len(flat) % self.scorer.compute.team.size))  # for ZeRO 3
+                utils.safe_set_full_optimizer_state(parameter, even, key)
         for state in self._optimizer.state.values():
             state["step"].fill_(max(float(own["step"]) for own in moments.values()))
 
