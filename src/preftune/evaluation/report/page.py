@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined, Template
-from markupsafe import Markup
+from markupsafe import Markup, escape
 
 from preftune.console import excerpt, printable, say
 from preftune.evaluation.history import History
@@ -76,6 +76,7 @@ def _template() -> Template:
         lstrip_blocks=True,
     )
     environment.filters["excerpt"] = _excerpt
+    environment.filters["flags"] = _flags_in_one_piece
     return environment.get_template("page.html")
 
 
@@ -83,6 +84,11 @@ def _excerpt(text: Any) -> str:
     """A model that writes nothing but line breaks should not fill the page with them."""
     short = excerpt(text, _CHARACTERS_SHOWN).strip()
     return re.sub(r"\n{3,}", lambda breaks: f" [{len(breaks[0])} line breaks] ", short)
+
+
+def _flags_in_one_piece(text: str) -> Markup:
+    """A browser would break the line after their dashes."""
+    return Markup(re.sub(r"(?<!\S)--\w+", r"<code>\g<0></code>", str(escape(_inert(text)))))
 
 
 def _inert(value: Any) -> Any:

@@ -8,7 +8,7 @@ from preftune.evaluation.text import LINES, Figures, headline_of
 
 _CURVES = {
     "Reward": {"reward": "training", "eval_reward": "held out"},
-    "KL from the reference": {"kl": "training", "eval_kl": "held out"},
+    "KL estimate": {"kl": "training", "eval_kl": "held out"},
     "Loss": {"loss": "training", "eval_loss": "held out"},
     "Accuracy": {"accuracy": "training", "eval_accuracy": "held out"},
     "Held-out AUC": {"eval_auc": ""},

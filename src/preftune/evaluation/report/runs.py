@@ -4,6 +4,7 @@ import json
 import shlex
 from collections import Counter
 from dataclasses import dataclass, fields
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from preftune.data.ledger import DROPS, NOTES, unknown_shares
@@ -56,10 +57,14 @@ class Account:
 
     @property
     def title(self) -> str:
-        model, data = (
-            short_name(self.run.options.get(name), f"{name} in memory") for name in ("model", "data")
-        )
-        return f"{self.run.method} of {model} on {data}"
+        options, method = self.run.options, self.run.method
+        source = options.get("data")
+        first = source[0] if isinstance(source, list) else source
+        # A file that is named for its split says less than its folder.
+        data = short_name(first, "data in memory")
+        data = short_name(str(Path(first or "").parent), data) if data == "train" else data
+        kind = {"reward": "Reward model", "judge": "Judge"}.get(method, method.upper())
+        return f"{kind}: {short_name(options.get('model'), 'a model in memory')} on {data}"
 
     @property
     def verdict(self) -> verdicts.Verdict:
@@ -67,7 +72,9 @@ class Account:
 
     @property
     def warnings(self) -> list[str]:
-        return list(dict.fromkeys([*self.run.summary.get("warnings", []), *symptoms.of_run(self.run)]))
+        """A summary with a verdict has them all."""
+        summary = self.run.summary
+        return [*summary.get("warnings", []), *([] if "verdict" in summary else symptoms.of_run(self.run))]
 
     @property
     def counts(self) -> list[list[str]]:
@@ -90,7 +97,8 @@ class Account:
             for name, number in numbers.items():
                 if number:
                     lines.setdefault(name, {})[label] = f"{number:,}"
-        cells = [[name, *(own.get(label, "") for label in ledgers)] for name, own in lines.items()]
+        order = sorted(lines, key=lambda name: {"used": 1, "kept": 2}.get(name[:4], 0))
+        cells = [[name, *(lines[name].get(label, "") for label in ledgers)] for name in order]
         return [["rows", *ledgers], *cells] if cells else []
 
     @property

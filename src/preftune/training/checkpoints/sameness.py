@@ -15,7 +15,7 @@ from preftune.errors import PreftuneError
 from preftune.methods.base import Method
 from preftune.options.hub import HubOptions
 from preftune.options.resolve import Setting, read_recipe, resolve
-from preftune.options.training import ScaleOptions, TrackerOptions
+from preftune.options.running import ScaleOptions, TrackerOptions
 
 _KNOWN_BY_CONTENT = {
     *("model", "base_model", "model_revision", "tokenizer", "ref_model", "reward_model", "reward_function"),
