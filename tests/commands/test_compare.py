@@ -7,6 +7,7 @@ from scipy import stats
 
 import preftune
 from preftune import PreftuneError
+from preftune.evaluation import symptoms
 from tests.support import oracle, scorers, tiny
 from tests.support.reinforcement import reply_terms, vowels
 
@@ -169,6 +170,32 @@ def test_it_ends_in_one_sentence_and_overwrites_nothing(cli, model_of, tmp_path)
     assert (code, "\x1b" in out) == (0, False)
     assert " ".join(out.split()).endswith(json.loads((tmp_path / "c.json").read_text())["verdict"])
     assert "already exists" in cli(*command)[2]
+
+
+def test_one_prompt_answered_alike_is_one_observation(compare):
+    figures = compare(data=PROMPTS[:1] * 30, do_sample=False, reward_function=scorers.characters)
+    assert (figures["ties"], figures["outcome"]) == (0, "no difference shown")
+
+
+def test_a_sample_has_as_many_prompts_as_it_can(compare):
+    assert compare(data=PROMPTS * 5, max_eval_rows=20, reward_function=vowels)["prompts"] == 20
+
+
+def test_a_base_model_translates_into_the_languages_of_the_one_that_was_trained(compare, train, model_of):
+    rows = [row | {"lang": tiny.LANGUAGES[n % 3]} for n, row in enumerate(tiny.PAIRS)]
+    run = train("sft", model_of("m2m_100"), rows, src_lang="{lang}", learning_rate=0)
+    samples = compare(
+        model=run.output_dir, baseline=model_of("m2m_100"), data=rows * 4, reward_function=vowels
+    )["samples"]
+    assert all(row["completion"] == row["baseline_completion"] for row in samples)
+
+
+def test_a_longer_and_better_model_is_not_blamed_on_its_scorer(compare):
+    figures = compare(reward_function=scorers.characters)
+    confounded = figures | {"model_is_longer": 1, "length_correlation": 0.1}
+    assert next(symptoms.of_comparison(confounded)).startswith(
+        "These replies cannot tell quality from length"
+    )
 
 
 def test_a_reward_model_is_no_baseline(compare, model_of):

@@ -121,6 +121,16 @@ def test_chrf_is_sacrebleus_of_what_transformers_writes(model_of, family):
     assert "chrf" not in preftune.eval(model=model_of(family), data=rows, predict_with_generate=False)
 
 
+def test_each_target_language_is_written_and_cuts_are_counted(model_of, capsys):
+    rows = [{"prompt": "Hi there", "completion": "Go", "lang": lang} for lang in tiny.LANGUAGES]
+    figures = preftune.eval(
+        model=model_of("m2m_100"), data=rows, src_lang="eng_Latn", tgt_lang="{lang}", by="lang"
+    )
+    assert [own["written"] for own in figures["by"].values()] == [1, 1, 1]
+    preftune.eval(model=model_of("gpt2"), data=[{"prompt": "~" * 100, "completion": " a"}], max_new_tokens=70)
+    assert "1 prompt had to be cut" in capsys.readouterr().err
+
+
 def test_chrf_and_copying_are_tracked_in_training(train, model_of):
     rows = [
         {"lang": "en", "prompt": text, "completion": text} for text in ("The kettle is", "Go away", "Blue no")

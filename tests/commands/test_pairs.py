@@ -109,16 +109,16 @@ def test_a_reply_that_equals_its_reference_is_left_out(pairs, model_of, capsys):
 
 def test_an_interrupted_job_goes_on_where_it_stopped(pairs, monkeypatch):
     monkeypatch.setattr(writer, "_REPLIES_AT_A_TIME", 12)
-    asked, limit = [], 100
+    asked, limit = [], [100]
 
     def fragile(prompts, completions):
-        if len(asked) >= limit:
+        if len(asked) >= limit[0]:
             raise KeyboardInterrupt
         asked.extend(dict.fromkeys(prompts))
         return vowels(completions)
 
     whole = pairs(reward_function=fragile)
-    asked, limit, journal = [], 6, Path("p.jsonl.unfinished")
+    asked, limit, journal = [], [6], Path("p.jsonl.unfinished")
     with pytest.raises(KeyboardInterrupt):
         pairs(reward_function=fragile, output="p.jsonl")
     assert not Path("p.jsonl").exists()
@@ -131,10 +131,50 @@ def test_an_interrupted_job_goes_on_where_it_stopped(pairs, monkeypatch):
             pairs(reward_function=fragile, output="p.jsonl", **change)
     with locked(journal, ""), pytest.raises(PreftuneError, match="still running"):
         pairs(reward_function=fragile, output="p.jsonl")
-    asked, limit = [], 100
+    asked, limit = [], [100]
     assert pairs(reward_function=fragile, output="p.jsonl") == tiny.read_rows(Path("p.jsonl")) == whole
     assert asked == [row["prompt"] for row in PROMPTS[5:]]
     assert [path.name for path in Path().iterdir()] == ["p.jsonl"]
+
+
+def test_kept_replies_are_scored_again_by_a_function_that_has_changed(pairs):
+    def weighted(factor):
+        return lambda completions: [factor * count for count in vowels(completions)]
+
+    with pytest.raises(PreftuneError, match="no pair is left"):
+        pairs(reward_function=weighted(0), output="p.jsonl")
+    assert pairs(reward_function=weighted(-1), output="p.jsonl") == pairs(reward_function=weighted(-1))
+
+
+DIALOGUE = "\n\nHuman: a\n\nAssistant:"
+
+
+@pytest.mark.parametrize(
+    ("rows", "options", "chosen"),
+    [
+        (tiny.LABELLED, {}, [row["completion"] for row in tiny.LABELLED if row["label"]]),
+        ([tiny.PAIRS[0] | {"completion": " mine"}], {}, [" hot."]),
+        ([{"prompt": "a", "reference": " "}, {"prompt": "b", "reference": " yes"}], {}, [" yes"]),
+        ([{"messages": tiny.turns("a", "b", "c", "d")}], {}, [tiny.turns("c", "d")[1:]]),
+        *(
+            (
+                [{"chosen": f"{DIALOGUE} good{DIALOGUE} later", "rejected": f"{DIALOGUE} bad"}],
+                named,
+                [" good"],
+            )
+            for named in ({}, {"reference_column": "chosen"})
+        ),
+    ],
+)
+def test_only_a_good_reply_to_the_prompt_is_a_reference(pairs, rows, options, chosen):
+    assert [row["chosen"] for row in pairs(data=rows, reward_function=None, **options)] == chosen
+
+
+@pytest.mark.parametrize("kind", ["pairs", "unpaired"])
+def test_converting_keeps_where_they_came_from(pairs, train, model_of, kind):
+    made = preftune.convert(data=pairs(), to=kind)
+    folder = train("kto", model_of("llama"), made, prompt_template="Q: {absent}").output_dir
+    assert "vowels@" in (folder / "preftune.json").read_text()
 
 
 def test_too_wide_a_gap_loses_no_work(pairs, capsys):

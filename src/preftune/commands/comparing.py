@@ -28,7 +28,7 @@ def main(options: CompareOptions) -> dict[str, Any]:
     split = inference_split(options, (Example, Opening), saved)
     if options.by:
         require_column(split.rows, options.by, "--by")
-    split.limit(options.max_eval_rows, seed=0)
+    split.limit(options.max_eval_rows, seed=0, spread=True)
 
     from preftune.evaluation.author import Author
     from preftune.evaluation.comparison import describe_matches

@@ -7,7 +7,7 @@ from preftune.commands.rows import RowOutput
 from preftune.data.cells import column_value
 from preftune.data.examples import Demonstration, Example, Labelled, Pair
 from preftune.data.recognition import wanted_as
-from preftune.data.sampled import END_MARKS
+from preftune.data.sampled import END_MARKS, SAMPLED_FROM, SCORED_BY, made_by_pairs
 from preftune.data.splits import sources_of
 from preftune.data.stream import Stream
 from preftune.errors import PreftuneError
@@ -40,7 +40,11 @@ def _plain_row(example: Example, others: list[str]) -> dict[str, Any]:
         whole = example.scope == "document"
         row = {"text": example.completion} if whole else row | {"completion": example.completion}
     row |= {"tools": example.tools} if example.tools else {}
-    if example.unfinished:
+    sampled = made_by_pairs(example.row.values)
+    if sampled:
+        known = [name for name in (SAMPLED_FROM, SCORED_BY, "lang") if name in example.row.values]
+        others = list(dict.fromkeys([*known, *others]))
+    if example.answers and (example.unfinished or sampled):
         marked = zip(END_MARKS[type(example)], example.answers, strict=True)
         row |= {mark: answer not in example.unfinished for mark, answer in marked if mark not in others}
     if clashes := row.keys() & set(others):

@@ -13,7 +13,7 @@ from preftune.commands.journal import Journal, journal_of
 from preftune.commands.rows import RowOutput
 from preftune.console import count, say
 from preftune.data.columns import require_column
-from preftune.data.examples import Example, Opening
+from preftune.data.examples import Demonstration, Example, Labelled, Opening, Pair
 from preftune.data.making import PairMaker
 from preftune.data.splits import inference_split
 from preftune.models.record import saved_columns
@@ -37,7 +37,9 @@ _FREE_TO_CHANGE = {
 def main(options: PairsOptions) -> Iterator[dict[str, Any]]:
     output = RowOutput(RowOutputOptions(output=options.output))
     saved = saved_columns(options.model, options.model_revision)
-    split = inference_split(replace(options, pairing=None), (Example, Opening), saved)
+    answered = not (options.reward_count or options.reference_column or options.prompt_tokens)
+    kinds = (Pair, Labelled, Demonstration, Example) if answered else (Example, Opening)
+    split = inference_split(replace(options, pairing=None), kinds, saved, richest=answered)
     for column in options.keep_columns or []:
         require_column(split.rows, column, "--keep_columns")
     maker = PairMaker(options, split)
@@ -69,10 +71,18 @@ def _write_replies(author: Author, panel: Panel | None, journal: Journal) -> Non
     if done:
         say("resuming", f"{done:,} of {count(len(author.prompts), 'prompt')} were answered before")
     scorers = panel.scorers if panel else []
-    if done and journal.entries[-1]["scorers"] != scorers:
-        say("warning", "a reward function's code has changed since; those prompts keep their earlier scores")
+    if panel and (stale := [entry for entry in journal.entries if entry["scorers"] != scorers]):
+        say(
+            "note",
+            f"a reward function has changed, so the replies to {count(len(stale), 'prompt')} are scored "
+            "again",
+        )
+        for entry in stale:
+            entry |= {"scorers": scorers, "replies": author.rescored(entry["row"], entry["replies"], panel)}
     for number, replies in author.answer(list(author.prompts)[done:], panel):
-        kept = [{key: reply.get(key) for key in ("completion", "finished", "reward")} for reply in replies]
+        kept = [
+            {key: reply.get(key) for key in ("ids", "completion", "finished", "reward")} for reply in replies
+        ]
         journal.add({"row": number, "scorers": scorers, "replies": kept})
 
 

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from preftune.data.placeholders import Form
+
 
 @dataclass(frozen=True)
 class Feeding:
@@ -17,3 +19,7 @@ class Feeding:
     language_codes: dict[str, str] = field(default_factory=dict)
     judge_template: str | None = None
     judge_labels: list[str] | None = None
+
+    @property
+    def language_columns(self) -> list[str]:
+        return [name for code in (self.src_lang, self.tgt_lang) for name in Form.of(code or "").names]

@@ -20,6 +20,7 @@ DROPS = {
     "short_text": "shorter than --min_text_length",
     "bad_label": "labelled bad",
     "tie": "a tie: no answer is better than another",
+    "no_reference": "the reference answer is empty, or is no reply to the prompt",
     "small_gap": "the scores are closer than --min_gap",
     "unmatched": "in no pair, for want of a better or a worse answer to its prompt, or by --pairing",
 }

@@ -7,10 +7,9 @@ from preftune.console import count, say
 from preftune.data.cells import column_value, plain
 from preftune.data.columns import require_column
 from preftune.data.conversions import matches_among
-from preftune.data.examples import Example, Pair, Row, as_answer
+from preftune.data.examples import Example, Labelled, Pair, Row, as_answer, recast
 from preftune.data.feeding import Feeding
-from preftune.data.placeholders import Form
-from preftune.data.references import likely_column, reference_of
+from preftune.data.references import first_reply, likely_column, reference_of
 from preftune.data.sampled import END_MARKS, SAMPLED_FROM, SCORED_BY, SCORER_SEPARATOR
 from preftune.data.split import Split
 from preftune.errors import PreftuneError
@@ -35,25 +34,51 @@ class PairMaker:
             raise PreftuneError(
                 f"--keep_columns names {min(clashes)}, which is written anyway.", "Remove it."
             )
-        self._references: dict[Row, str] = {}
+        self._references: dict[Row, Reply] = {}
         if not options.reward_count:
             self._read_references(split)
 
     def _read_references(self, split: Split) -> None:
-        column = self._options.reference_column or likely_column(split.examples[0], split.columns)
-        if column is None:
-            raise PreftuneError(
-                "nothing says which answer is the better one.",
-                "Give --reward_model, --reward_function or --judge, or name good answers in "
-                "--reference_column.",
-            )
-        require_column(split.rows, column, "--reference_column")
-        say("pairing", f"the column {column} is chosen, and what the model writes is rejected")
+        """From the data's own chosen or good answers, unless a column is named or it has none."""
+        column = self._options.reference_column
+        if not column and not split.examples[0].answers:
+            column = likely_column(split.examples, split.columns)
+            if column is None:
+                raise PreftuneError(
+                    "nothing says which answer is the better one.",
+                    "Give --reward_model, --reward_function or --judge, or name good answers in "
+                    "--reference_column.",
+                )
+        if column:
+            require_column(split.rows, column, "--reference_column")
+        source = f"the column {column}" if column else "the data's own answer"
+        say("pairing", f"{source} is chosen, and what the model writes is rejected")
         for example in split.examples:
             with split.ledger.reading(example.row):
-                self._references[example.row] = reference_of(example, column)
-        split.examples = [example for example in split.examples if example.row in self._references]
+                text = (
+                    reference_of(example, column)
+                    if column
+                    else first_reply(example.prompt, example.answers[0])
+                )
+                if isinstance(example, Labelled) and not example.good:
+                    split.ledger.drop(example.row, "bad_label")
+                elif not text.strip():
+                    split.ledger.drop(example.row, "no_reference")
+                else:
+                    finished = not example.answers or example.answers[0] not in example.unfinished
+                    self._references[example.row] = {
+                        "completion": self._joinable(example, text),
+                        "finished": finished,
+                    }
+        split.examples = [recast(Example, e) for e in split.examples if e.row in self._references]
+        # A conversion makes rows of its own.
+        split.rows = list(dict.fromkeys([*split.rows, *self._references]))
         split.ledger.require_rows()
+
+    def _joinable(self, example: Example, reference: str) -> str:
+        """A reply to a transcript begins with a space, which must not give away which of the two it is."""
+        after_a_label = isinstance(example.prompt, str) and example.prompt.endswith("Assistant:")
+        return f" {reference}" if after_a_label and not reference[:1].isspace() else reference
 
     def pairs(self, example: Example, work: dict[str, Any], feeding: Feeding) -> list[dict[str, Any]]:
         """From the `replies` to a prompt. Each pair that is left out is entered in the ledger."""
@@ -91,7 +116,7 @@ class PairMaker:
                 "no pair is left.",
                 f"Lower --min_gap{'; the replies are kept for that' if kept else ''}."
                 if close
-                else "Check the reward, or raise --num_samples or --temperature.",
+                else "Mend the reward; or raise --num_samples or --temperature, with --resume False.",
             )
 
     def _candidates(self, example: Example, replies: list[Reply]) -> Iterator[tuple[Reply, Reply]]:
@@ -101,12 +126,9 @@ class PairMaker:
             )
             return ((replies[better], replies[worse]) for better, worse in matches)
         reference = self._references[example.row]
-        if isinstance(example.prompt, str):
-            # The two must not be told apart by a leading space, nor the reference repeat a text's opening.
-            reference = reference.removeprefix(example.prompt) if self._options.prompt_tokens else reference
-            if example.prompt.endswith("Assistant:") and not reference[:1].isspace():
-                reference = f" {reference}"
-        return (({"completion": reference, "finished": True}, reply) for reply in replies)
+        if self._options.prompt_tokens:  # the reference may be the very text that the prompt opens
+            reference = reference | {"completion": reference["completion"].removeprefix(example.prompt)}
+        return ((reference, reply) for reply in replies)
 
     def _objection(self, better: Reply, worse: Reply) -> str | None:
         if _words(better) == _words(worse):
@@ -131,10 +153,9 @@ class PairMaker:
 
     def _carried(self, row: Row, feeding: Feeding) -> dict[str, Any]:
         """Those asked for, and the language, which the tokens may depend on."""
-        languages = [
-            name for code in (feeding.src_lang, feeding.tgt_lang) for name in Form.of(code or "").names
+        present = [
+            name for name in ("lang", *feeding.language_columns) if column_value(row, name) is not None
         ]
-        present = [name for name in ("lang", *languages) if column_value(row, name) is not None]
         return {name: column_value(row, name) for name in (*present, *(self._options.keep_columns or []))}
 
 

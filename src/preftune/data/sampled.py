@@ -17,4 +17,4 @@ SCORER_SEPARATOR = " + "
 
 def made_by_pairs(columns: Collection[str]) -> bool:
     """Such rows hold whole prompts: any template or prefix is in them already."""
-    return {"prompt", "chosen", "rejected", SAMPLED_FROM, *END_MARKS[Pair]} <= set(columns)
+    return any({"prompt", SAMPLED_FROM, *marks} <= set(columns) for marks in END_MARKS.values())

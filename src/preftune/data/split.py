@@ -6,6 +6,7 @@ import random
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field, fields
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -46,8 +47,11 @@ class Split:
             return self.examples.take(places)
         return [self.examples[place] for place in places]
 
-    def limit(self, most: int | None, seed: int) -> None:
-        """Keep a random sample of whole prompts, in order: a file's first rows are often all of one kind."""
+    def limit(self, most: int | None, seed: int, *, spread: bool = False) -> None:
+        """Keep a random sample, in order: a file's first rows are often all of one kind.
+
+        It is of whole prompts or, with `spread`, of as many different ones as can be.
+        """
         if most is not None and len(self.examples) > most:
             groups = defaultdict(list)
             for index, example in enumerate(self.examples):
@@ -56,7 +60,8 @@ class Split:
             shuffled = [
                 draw.sample(group, len(group)) for group in draw.sample([*groups.values()], len(groups))
             ]
-            kept = set([index for group in shuffled for index in group][:most])
+            rounds = zip_longest(*shuffled) if spread else shuffled
+            kept = set([index for part in rounds for index in part if index is not None][:most])
             for index, example in enumerate(self.examples):
                 if index not in kept:
                     self.ledger.drop(example.row, "over_max_eval_rows")

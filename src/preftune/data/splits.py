@@ -30,11 +30,16 @@ def sources_of(options: ReadOptions) -> list[Source]:
 
 
 def inference_split(
-    options: SplitChoice, kinds: Kinds, saved: Columns | None = None, *, row_by_row: bool = False
+    options: SplitChoice,
+    kinds: Kinds,
+    saved: Columns | None = None,
+    *,
+    row_by_row: bool = False,
+    richest: bool = False,
 ) -> Split:
     """In memory. With `row_by_row`, each example is one whole row."""
     parts = _parts(sources_of(options), options.split, "--split", held_out=True)
-    stream, rows = Stream(parts, options, Wanted(kinds, row_by_row=row_by_row), saved), list[Row]()
+    stream, rows = Stream(parts, options, Wanted(kinds, richest, row_by_row), saved), list[Row]()
     examples = list(stream.examples(rows=rows))
     if row_by_row and stream.ledger.added:
         raise PreftuneError(

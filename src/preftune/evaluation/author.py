@@ -5,9 +5,11 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
 
+from preftune.console import say
 from preftune.data.examples import Example, Row
 from preftune.data.ledger import Ledger
 from preftune.data.prompts import encode_prompts, reply_budgets, require_room
+from preftune.data.replies import Sample
 from preftune.data.split import Split
 from preftune.data.trees import Item
 from preftune.models.blueprint import Blueprint, draw_up
@@ -17,6 +19,7 @@ from preftune.models.locating import locate_model
 from preftune.models.origin import Origin, require_role
 from preftune.models.sampling import Distribution
 from preftune.models.writer import Writer, choose_search, in_parts
+from preftune.options.common import LanguageOptions
 from preftune.options.decoding import DecodingOptions
 from preftune.progress import progress
 from preftune.rewards.base import Occasion
@@ -49,7 +52,16 @@ class Author:
         options = replace(
             self.options, tokenizer=self.options.tokenizer if _lacks_a_tokenizer(origin) else None
         )
+        languages = _languages(self.blueprint)
+        if not origin.record and origin.config.model_type == self.blueprint.origin.config.model_type:
+            options = replace(options, **languages)
         blueprint = draw_up(origin, "policy", options, forms=split.forms, training=False)
+        if blueprint.feeder.feeding.src_lang and languages["src_lang"] and _languages(blueprint) != languages:
+            say(
+                "warning",
+                "the two were trained with other languages; give both the same with --src_lang and "
+                "--tgt_lang",
+            )
         require_room(self.budgets[-1], blueprint.feeder)
         ledger = Ledger(
             f"the prompts, as {origin.name} reads them", split.ledger.skip_bad_rows, len(self.prompts)
@@ -112,13 +124,22 @@ class Author:
                     samples = self.writer.write([self.prompts[number] for number in asked], asked, 0, each)
                     rewards = panel.reward(samples, Occasion()) if panel else None
                     for place, sample in enumerate(samples):
-                        reply = sample.as_dict() | {"sample": place % each}
+                        reply = sample.as_dict() | {"sample": place % each, "ids": sample.reply.ids}
                         replies[asked[place // each]].append(
                             reply | (rewards.of_reply(place) if rewards else {})
                         )
                 yield from replies.items()
                 advance(len(part), "")
 
+    def rescored(self, number: int, replies: list[dict[str, Any]], panel: Panel) -> list[dict[str, Any]]:
+        samples = [Sample.of(self.prompts[number], self.blueprint.feeder, reply["ids"]) for reply in replies]
+        totals = panel.reward(samples, Occasion()).totals
+        return [reply | {"reward": total} for reply, total in zip(replies, totals, strict=True)]
+
 
 def _lacks_a_tokenizer(origin: Origin) -> bool:
     return origin.live is not None and not origin.live.name_or_path
+
+
+def _languages(blueprint: Blueprint) -> dict[str, Any]:
+    return {name: getattr(blueprint.feeder.feeding, name) or None for name in LanguageOptions.__annotations__}

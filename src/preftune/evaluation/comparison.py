@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from scipy.stats import spearmanr
 
 from preftune.data.replies import Sample
 from preftune.evaluation.intervals import Estimate, share_interval, units_of
@@ -34,7 +35,7 @@ class Match(NamedTuple):
 
 
 def describe_matches(matches: Sequence[Match]) -> Figures:
-    units = units_of([match.own.example for match in matches])
+    units = units_of([m.own.example for m in matches], [(m.own.plain, m.rival.plain) for m in matches])
     rewards = np.array([[match.reward, match.rival_reward] for match in matches])
     outcomes, difference = wins(torch.tensor(rewards)).numpy(), Estimate.mean(rewards[:, 0] - rewards[:, 1])
     figures = {
@@ -62,6 +63,10 @@ def describe_matches(matches: Sequence[Match]) -> Figures:
         longer_wins = np.where(sizes[:, 0] > sizes[:, 1], outcomes, 1 - outcomes)[unequal]
         figures["longer_wins"] = fmean(longer_wins)
         figures["longer_wins_interval"] = share_interval(longer_wins, units[unequal])
+        figures["model_is_longer"] = fmean((sizes[:, 0] > sizes[:, 1])[unequal])
+    gaps = [side[:, 0] - side[:, 1] for side in (rewards, sizes)]
+    if all(np.ptp(gap) for gap in gaps):
+        figures["length_correlation"] = float(spearmanr(*gaps).statistic)
 
     if matches[0].kl is not None:
         kl = Estimate.mean([match.kl or 0.0 for match in matches])

@@ -11,12 +11,14 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 from preftune.console import count, say
+from preftune.data.cells import column_value
 from preftune.data.columns import Columns
 from preftune.data.examples import Example, Labelled, content_of, recast
 from preftune.data.placeholders import Form
 from preftune.data.prompts import require_room
+from preftune.data.references import first_reply
 from preftune.data.replies import Sample
-from preftune.data.transcripts import last_reply, prompt_turns
+from preftune.data.transcripts import prompt_turns
 from preftune.data.trees import Item
 from preftune.errors import BadRow, PreftuneError
 from preftune.evaluation.intervals import Estimate, units_of
@@ -53,11 +55,16 @@ class Exam:
         most: int | None = None,
     ) -> None:
         """With `most`, it is a glimpse of the first few prompts, with short replies."""
-        by_prompt = defaultdict(list)
+        by_prompt, languages = defaultdict(list), blueprint.feeder.feeding.language_columns
         for item in items:
             example = item.example
             if example.prompt and (not isinstance(example, Labelled) or example.good):
-                by_prompt[str([example.prompt, example.tools, example.stratum])].append(item)
+                asked = [
+                    example.prompt,
+                    example.tools,
+                    *(column_value(example.row, name) for name in languages),
+                ]
+                by_prompt[str(asked)].append(item)
         groups = list(islice(by_prompt.values(), most))
         self._blueprint, self._columns, self._beams = blueprint, columns, options.num_beams
         self._budget = options.max_new_tokens or _budget(groups, blueprint, glimpse=most is not None)
@@ -65,13 +72,14 @@ class Exam:
         self._writer: Writer | None = None
         self.prompts: list[Item] = []
         self._references: list[list[str]] = []
+        self._cut = 0
         for group in groups:
+            question, notes = recast(Example, group[0].example), set[str]()
+            references = [first_reply(question.prompt, item.example.answers[0]).strip() for item in group]
             with suppress(BadRow):
-                question = recast(Example, group[0].example)
-                self.prompts.append(blueprint.feeder.encode_one(question, set(), self._budget))
-                self._references.append(
-                    [last_reply(question.prompt, item.example.answers[0]) for item in group]
-                )
+                self.prompts.append(blueprint.feeder.encode_one(question, notes, self._budget))
+                self._references.append(references)
+                self._cut += "prompt_cut" in notes
         self._unasked = len(groups) - len(self.prompts)
 
     def account(self, *, required: bool) -> None:
@@ -80,6 +88,12 @@ class Exam:
             raise PreftuneError(
                 "no row has both a prompt to write after and a good answer.",
                 "Remove --predict_with_generate.",
+            )
+        if self._cut:
+            say(
+                "note",
+                f"for chrF, {count(self._cut, 'prompt')} had to be cut, to leave {self._budget} tokens for "
+                "a reply",
             )
         if self._unasked:
             say("note", f"chrF leaves out {count(self._unasked, 'prompt')} that the model cannot write after")

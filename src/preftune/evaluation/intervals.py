@@ -21,11 +21,15 @@ Units = NDArray[np.int64]
 _UPPER = 0.975
 
 
-def units_of(examples: Sequence[Example]) -> Units:
-    """Rows without a prompt stand alone. So do all if there is only one: then its answers are the sample."""
+def units_of(examples: Sequence[Example], answers: Sequence[object] | None = None) -> Units:
+    """Without a prompt, or with only one, the answers are the sample: by default the examples' own."""
+    one_prompt = len({str(example.prompt) for example in examples}) == 1
     numbers: dict[object, int] = {}
-    units = [numbers.setdefault(str(e.prompt) if e.prompt else e.row, len(numbers)) for e in examples]
-    return np.array(units if len(numbers) > 1 else range(len(units)), dtype=np.int64)
+    keys = (
+        (str(example.prompt), str(own) if one_prompt or not example.prompt else None)
+        for example, own in zip(examples, answers or [e.answers for e in examples], strict=True)
+    )
+    return np.array([numbers.setdefault(key, len(numbers)) for key in keys], dtype=np.int64)
 
 
 @dataclass(frozen=True)

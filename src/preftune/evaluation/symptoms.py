@@ -56,7 +56,15 @@ def of_comparison(figures: Figures) -> Iterator[str]:
     low, high = figures.get("longer_wins_interval", (0, 1))
     share = figures.get("longer_wins", 0.5)
     grew = figures["characters"] > 1.2 * figures["baseline_characters"]
-    if max(share, 1 - share) >= 0.9 and not low <= 0.5 <= high:
+    by_length = max(share, 1 - share) >= 0.9 and not low <= 0.5 <= high
+    # If one side is nearly always the longer, its wins may as well be on merit.
+    both_ways = abs(figures.get("model_is_longer", 0.5) - 0.5) <= 0.3
+    if by_length and not both_ways and abs(figures.get("length_correlation", 0)) < _FOLLOWS_LENGTH:
+        yield (
+            f"These replies cannot tell quality from length: the {'longer' if share > 0.5 else 'shorter'} "
+            f"one wins {max(share, 1 - share):.0%} of the time, and is mostly the same policy's.\nRead them."
+        )
+    elif by_length:
         yield (
             f"The scorer goes by length: the {'longer' if share > 0.5 else 'shorter'} reply wins "
             f"{max(share, 1 - share):.0%} of the time, so counting characters would give much the same "

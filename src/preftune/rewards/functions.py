@@ -6,6 +6,7 @@ import threading
 import traceback
 from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import Future
+from contextlib import suppress
 from copy import deepcopy
 from functools import cache, partial
 from types import SimpleNamespace
@@ -30,7 +31,7 @@ class FunctionReward(Source):
         self._function = function
         named = getattr(function, "func", function)  # of a partial
         self.name = getattr(named, "__name__", type(named).__name__).strip("<>")
-        self.fingerprint = xxh3_64(_code_of(named).encode()).hexdigest()[:8]
+        self.fingerprint = xxh3_64(repr([_code_of(named), _settings_of(function)]).encode()).hexdigest()[:8]
         self._parameters = inspect.signature(function).parameters.values()
         self._columns: dict[str, None] = {}
 
@@ -137,6 +138,15 @@ class FunctionReward(Source):
         frames = traceback.extract_tb(error.__traceback__)
         theirs = [frame for frame in frames if frame.filename != __file__] or frames
         return [frame for frame in theirs if frame.filename == theirs[0].filename][-1]
+
+
+def _settings_of(function: Any) -> list[Any]:
+    """The numbers and texts that a partial or a closure was made with."""
+    values = [*function.args, *function.keywords.values()] if isinstance(function, partial) else []
+    for cell in getattr(getattr(function, "func", function), "__closure__", None) or ():
+        with suppress(ValueError):  # not set yet
+            values.append(cell.cell_contents)
+    return [value for value in values if isinstance(value, int | float | str)]
 
 
 def _code_of(function: Any) -> str:

@@ -40,7 +40,7 @@ class JudgeReward(Rater):
 
     def check(self, examples: Sequence[Example], replies_each: int) -> None:
         if not self._reference_column and replies_each == 1:
-            self._reference_column = likely_column(examples[0], self._columns)
+            self._reference_column = likely_column(examples, self._columns)
             if not self._reference_column:
                 raise PreftuneError(
                     "the judge has nothing to compare a prompt's one reply with.",

@@ -72,7 +72,10 @@ class OnlineCourse:
         occasion.rivals = self._first_replies = self._first_replies or samples
         rewards = self._panel.reward(samples, occasion)
         self._first_rewards = self._first_rewards or rewards.totals
-        mean, units = Estimate.mean(rewards.totals), units_of([sample.example for sample in samples])
+        mean, units = (
+            Estimate.mean(rewards.totals),
+            units_of([s.example for s in samples], [s.plain for s in samples]),
+        )
         figures = {"n": len(samples), **self._reinforcer.measure(number, samples, rewards)}
         gain = mean - Estimate.mean(self._first_rewards)
         change = {"gain": gain.value, "gain_interval": gain.interval(units)} if number else {}

@@ -111,11 +111,17 @@ class Zero(Engine):
         self.step(0.0)
         for name, parameter in self._trained.items():
             for key in _MOMENTS if name in moments else ():
-                flat = moments[name][key].to(parameter.device).flatten()
-                even = nn.functional.pad(flat, (0, -len(flat) % self.scorer.compute.team.size))  # for ZeRO 3
-                utils.safe_set_full_optimizer_state(parameter, even, key)
+                self._put(parameter, key, moments[name][key].to(parameter.device))
         for state in self._optimizer.state.values():
             state["step"].fill_(max(float(own["step"]) for own in moments.values()))
+
+    def _put(self, parameter: nn.Parameter, key: str, whole: Tensor) -> None:
+        if not self._hollow:
+            utils.safe_set_full_optimizer_state(parameter, whole, key)
+            return
+        team = self.scorer.compute.team  # ZeRO 3's own setter fails on a size that does not divide evenly
+        even = nn.functional.pad(whole.flatten(), (0, -whole.numel() % team.size))
+        utils.safe_set_local_optimizer_state(parameter, even.chunk(team.size)[team.rank], key)
 
 
 def _gathered(parameter: nn.Parameter) -> Tensor:
