@@ -72,6 +72,7 @@ def test_merging_into_the_original_weights_says_how_far_the_scores_moved(cli, tr
     [
         ("distilbert", {}),
         ("distilbert", {"load_in_4bit": True}),
+        ("bert", {"load_in_4bit": True}),
         ("gpt2", {}),
         ("llama", {"load_in_8bit": True}),
     ],

@@ -15,10 +15,9 @@ import preftune
 _PROCESSES = multiprocessing.get_context("forkserver")
 _PROCESSES.set_forkserver_preload(
     [
-        "preftune.training.run",
-        "peft",
-        *(f"transformers.models.{name}.modeling_{name}" for name in ("gpt2", "t5", "llama")),
-        "deepspeed",
+        *("preftune.training.run", "preftune.models.adapters", "scipy.stats", "deepspeed", "pytest"),
+        *(f"transformers.models.{name}.modeling_{name}" for name in ("gpt2", "t5", "llama", "distilbert")),
+        *("transformers.models.auto.tokenization_auto", "transformers.optimization"),
     ]
 )
 _ON_FILES = {"open", "os.mkdir", "os.rename", "os.remove", "os.rmdir", "os.truncate"}

@@ -12,7 +12,11 @@ from accelerate.tracking import TensorBoardTracker
 
 from preftune import PreftuneError, errors
 from preftune.data.shelf import cache_folder
+from preftune.data.trees import Tree
+from preftune.methods.dpo import DPO
 from preftune.models.decoding import Decoding
+from preftune.models.devices import choose_compute
+from preftune.models.passes import within_memory
 from preftune.models.scorer import Scorer
 from preftune.training import folder
 from preftune.training.checkpoints import disk
@@ -64,18 +68,19 @@ def test_what_does_not_fit_on_the_runs_disk_is_kept_on_another(run, monkeypatch,
     assert_identical("broken", "whole")
 
 
-def test_a_log_that_cannot_be_written_stops_at_a_checkpoint(run, monkeypatch):
+@pytest.mark.parametrize("key", ["loss", "completion"], ids=["metrics", "samples"])
+def test_a_log_that_cannot_be_written_stops_at_a_checkpoint(run, monkeypatch, key):
     def full(line):
-        if line["step"] == 4 and "loss" in line:
+        if line["step"] == 4 and key in line:
             raise OSError(errno.ENOSPC, "No space left on device")
         return as_line(line)
 
-    run("sft", "whole")
+    run("ppo", "whole")
     as_line = folder.as_line
     with monkeypatch.context() as patch, pytest.raises(PreftuneError, match="checkpoints/step-4"):  # noqa: PT012
         patch.setattr(folder, "as_line", full)
-        run("sft", "broken")
-    run("sft", "broken", resume=True)
+        run("ppo", "broken")
+    run("ppo", "broken", resume=True)
     assert_identical("broken", "whole")
 
 
@@ -118,6 +123,14 @@ def test_out_of_memory_halves_the_budget_and_changes_only_rounding(run, memory_f
     run(method, rewound(shutil.copytree("tight", "resumed"), step=2), resume=True, **options)
     assert "memory ran out" not in capsys.readouterr().err
     assert_identical("resumed", "tight")
+
+
+def test_deepspeed_would_count_a_failed_attempt_so_it_gets_none(model_of):
+    options = DPO(model=model_of("llama"), data=())
+    scorer = Scorer(None, "policy", choose_compute(options))
+    scorer.in_step, scorer.cost = True, lambda *_: 1
+    with pytest.raises(PreftuneError, match="Lower --max_batch_tokens from 1,024"):
+        within_memory(lambda: torch.empty(2**60, dtype=torch.uint8), [Tree([], ([],))], scorer)
 
 
 def test_a_row_that_cannot_fit_names_the_setting_to_lower(run, memory_for):
@@ -171,7 +184,7 @@ def test_a_dry_run_takes_the_longest_rows_and_leaves_nothing(run, model_of, monk
     forecast = run(method, "runs/dry", data=[*PAIRS, *[PAIRS[0]] * 50], max_steps=500, **options).summary[
         "dry_run"
     ]
-    assert depths[0] == max(depths) > min(depths)
+    assert depths[1] == max(depths) > min(depths)
     assert (forecast["steps"], list(Path().iterdir())) == (500, [])
     assert forecast["peak_memory_bytes"] > forecast["checkpoint_bytes"] > 10_000
     assert torch.equal(model.lm_head.weight, weights)

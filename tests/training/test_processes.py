@@ -38,7 +38,7 @@ ENGINES = {
     "fsdp": {"fsdp": True},
     **{
         f"zero-{stage}": {"deepspeed": AUTO | {"zero_optimization": {"stage": stage, **SIZES}}}
-        for stage in (1, 2, 3)
+        for stage in (2, 3)
     },
 }
 FAMILIES = dict(
@@ -139,9 +139,10 @@ def together(request, model_of, alone, tmp_path_factory):
     )
     runs["diverging"] = "sft", runs["sft"][1] | {"learning_rate": 1e30, "eval_data": None, "eval_steps": None}
     runs["dry"] = "dpo", runs["dpo"][1] | {"dry_run": True}
-    (folder / "runs.json").write_text(
-        json.dumps({case: (m, own | ENGINES[name]) for case, (m, own) in runs.items()})
-    )
+    runs = {case: (method, own | ENGINES[name]) for case, (method, own) in runs.items()}
+    if name == "zero-2":
+        runs["zero-1"] = "dpo", runs["dpo"][1] | {"deepspeed": {"zero_optimization": {"stage": 1}}}
+    (folder / "runs.json").write_text(json.dumps(runs))
     result = launch(folder, "tests.support.worker", "runs.json", gpu=gpu)
     assert result.returncode == 0, result.stderr[-6000:]
     return name, folder, [json.loads((folder / f"results-{rank}.json").read_text()) for rank in (0, 1)]
@@ -177,8 +178,10 @@ def test_l1_two_processes_give_the_numbers_of_one(together, alone, case):
     )
 
 
-def test_what_should_be_sharded_is(together):
-    engine, _, seen = together
+def test_what_should_be_sharded_is(together, alone):
+    engine, folder, seen = together
+    if engine == "zero-2":  # stage 1 differs too little to be launched for itself
+        assert_close(folder / "zero-1", alone / "dpo")
     for own in (process[case] for process in seen for case in ("dpo", "ppo")):
         assert own["weights"] == pytest.approx(0.5 if engine in ("fsdp", "zero-3") else 1, abs=0.02)
         assert own["moments"] == pytest.approx(1 if engine == "ddp" else 0.5, abs=0.02)

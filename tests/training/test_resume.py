@@ -199,6 +199,26 @@ def test_another_run_is_refused_and_nothing_is_changed(run, method, change, mess
     assert {path: path.read_bytes() for path in Path("run").rglob("*") if path.is_file()} == files
 
 
+def test_an_edited_recipe_is_another_run_too(run):
+    run("dpo", "run", save_steps=2)
+    recipe = Path(rewound("run", step=2), "config.yaml")
+    recipe.write_text(recipe.read_text().replace("\nbeta: 0.1", "\nbeta: 0.5"))
+    with pytest.raises(PreftuneError, match=r"--beta was 0\.1 and is now 0\.5"):
+        run("dpo", "run", resume=True)
+
+
+def test_a_finished_run_is_not_passed_off_as_one_on_other_inputs(run, model_of):
+    run("dpo", "{model}")
+    folder = Path(model_of("llama")).name
+    assert run("dpo", "{model}", resume=True).output_dir == Path(folder)
+    for change, message in (
+        ({"data": PAIRS[1:]}, "not the training data"),
+        ({"model": model_of("mistral")}, "--model was"),
+    ):
+        with pytest.raises(PreftuneError, match=message):
+            run("dpo", folder, resume=True, **change)
+
+
 def test_what_changes_only_rounding_may_change(run, model_of):
     run("dpo", "whole", save_steps=2)
     moved = shutil.copytree(model_of("llama"), "moved")
@@ -283,6 +303,7 @@ def test_checkpoints_by_the_clock_keep_the_latest_two(run):
             "--max_grad_norm makes it 1.0",
         ),
         ({"deepspeed": {"zero_optimization": {"stage": 2}}, "optim": "adafactor"}, "cannot be sharded"),
+        ({"deepspeed": {"zero_optimization": {"stage": 2, "overlap": True}}}, "overlap: Extra inputs"),
         ({"load_in_4bit": True}, "Add --use_peft"),
         ({"report_to": ["wandb", "comet"]}, "Give one of none, wandb"),
     ],
@@ -304,6 +325,8 @@ def test_r7_a_loop_of_ones_own_resumes(model_of):
             trainer.save()
 
     drive("whole", 5)
-    drive("broken", 3)
+    drive("broken", 3, resume=True)
     drive("broken", 5, resume=True)
+    with pytest.raises(PreftuneError, match="resuming would lose it"):
+        drive("whole", 6, resume=True)
     assert_identical("broken", "whole")

@@ -5,11 +5,11 @@ from pathlib import Path
 from preftune.console import say
 from preftune.errors import PreftuneError
 from preftune.evaluation.history import History, read_mapping
-from preftune.evaluation.report.page import is_a_report, write_report
+from preftune.evaluation.report.page import is_a_report, page_of
 from preftune.evaluation.text import Figures
 from preftune.options.inference import ReportOptions
 from preftune.options.sampling import listed
-from preftune.training.folder import REPORT_FILE, require_writable
+from preftune.training.folder import REPORT_FILE, require_writable, write_text
 
 
 def main(options: ReportOptions) -> Path:
@@ -32,7 +32,8 @@ def main(options: ReportOptions) -> Path:
     require_writable(output.parent, "--output")
     if output.exists():
         say("note", f"replacing the earlier report {output}")
-    write_report(output, runs, comparisons)
+    output.parent.mkdir(parents=True, exist_ok=True)
+    write_text(output, page_of(runs, comparisons))
     return output
 
 

@@ -11,6 +11,7 @@ from preftune.console import say
 from preftune.errors import PreftuneError, first_line
 from preftune.evaluation.text import Figures
 from preftune.options.resolve import method_of
+from preftune.training.folder import SUMMARY_FILE
 from preftune.version import FORMAT_VERSION
 
 
@@ -29,7 +30,7 @@ class History:
         if not (folder / "config.yaml").is_file():
             problem = "is not a run's folder: it has no config.yaml" if folder.exists() else "does not exist"
             raise PreftuneError(f"{folder} {problem}.", "Name the --output_dir of a run.")
-        options, ended = read_mapping(folder / "config.yaml"), folder / "summary.json"
+        options, ended = read_mapping(folder / "config.yaml"), folder / SUMMARY_FILE
         summary = read_mapping(ended) if ended.exists() else {}
         method = summary.get("method") or method_of(folder / "config.yaml")
         return cls(

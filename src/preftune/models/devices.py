@@ -38,7 +38,7 @@ class Compute:
         # Within a caller's own autocast, cached copies of the weights would outlive an update.
         return torch.autocast(self.device.type, self.dtype if half else None, half, cache_enabled=False)
 
-    def within_memory(self, attempt: Callable[[], T], least: int) -> T:
+    def within_memory(self, attempt: Callable[[], T], least: int, *, may_retry: bool = True) -> T:
         """Halve the token budget for good whenever memory runs out. Below `least`, that gains nothing."""
         while True:
             try:
@@ -55,9 +55,10 @@ class Compute:
                     "Lower --max_length. In training, --gradient_checkpointing, --use_peft and "
                     "--load_in_4bit help too.",
                 )
-            if self.team.size > 1:  # the others are waiting in the middle of the update
+            if self.team.size > 1 or not may_retry:  # the others are waiting in the middle of the update
                 raise OutOfMemory(
-                    f"memory ran out in process {self.team.rank}.",
+                    "memory ran out, and with several processes or DeepSpeed the update cannot be tried "
+                    "again.",
                     f"Lower --max_batch_tokens from {self.max_batch_tokens:,}, and add --resume.",
                 )
             self.max_batch_tokens = max(least, self.max_batch_tokens // 2)

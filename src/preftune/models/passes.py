@@ -61,7 +61,9 @@ def _sharing_a_prefix(trees: Sequence[Tree], scorer: Scorer) -> list[tuple[list[
 
 
 def within_memory(attempt: Callable[[], T], trees: Sequence[Tree], scorer: Scorer) -> T:
-    return scorer.compute.within_memory(attempt, least=max(scorer.cost(tree, tree.depth) for tree in trees))
+    """DeepSpeed would keep the gradients of the failed attempt."""
+    least = max(scorer.cost(tree, tree.depth) for tree in trees)
+    return scorer.compute.within_memory(attempt, least, may_retry=not scorer.in_step)
 
 
 @torch.no_grad()

@@ -11,7 +11,7 @@ from preftune.models.devices import Compute
 from preftune.models.origin import Origin
 from preftune.options.common import ModelOptions
 
-_HEADS = ["lm_head", "embed_out", "score", "classifier", "pre_classifier", "pooler"]
+_HEADS = ["lm_head", "embed_out", "score", "classifier", "pre_classifier", ".*pooler"]
 
 
 def quantization_of(origin: Origin, options: ModelOptions) -> Quantization | None:

@@ -10,6 +10,7 @@ import yaml
 from preftune.console import quote, say
 from preftune.errors import PreftuneError, first_line
 from preftune.options.schema import find_option, options_of, spellings
+from preftune.training.folder import folder_for
 
 T = TypeVar("T")
 
@@ -33,7 +34,11 @@ def resolve(cls: type[T], settings: Iterable[Setting], others: Sequence[type] = 
         raise PreftuneError(f"{recipe} names another recipe.", "Put all the options in one file.")
     values = _over(cls, given, values)
     if values.get("resume") and "output_dir" in values:
-        values = _over(cls, values, _begun_with(cls, Path(values["output_dir"]).expanduser()))
+        values = _over(
+            cls,
+            values,
+            _begun_with(cls, folder_for(values["output_dir"], values.get("model"), values.get("data"))),
+        )
     for option in options.values():
         if option.required and option.name not in values:
             raise PreftuneError(f"--{option.name} is missing.", f"Give {option.about.help}.")

@@ -24,6 +24,7 @@ class CheckpointOptions:
         About(
             "go on with the run in --output_dir, if there is one, from its latest checkpoint",
             aliases=("resume_from_checkpoint",),
+            advice="The run is the one in --output_dir; --model starts a new one from any checkpoint.",
         ),
     ] = False
     dry_run: Annotated[bool, About("try the heaviest update and a save, and say what the run would take")] = (
@@ -75,7 +76,8 @@ class CheckpointOptions:
     @property
     def checkpoints_kept(self) -> int | None:
         by_the_step = self.save_steps or self.save_strategy in ("steps", "epoch")
-        return self.save_total_limit or (None if by_the_step else _TIMED_CHECKPOINTS_KEPT)
+        unasked = not by_the_step and (self.minutes_between_saves or self.tracks_the_best)
+        return self.save_total_limit or (_TIMED_CHECKPOINTS_KEPT if unasked else None)
 
     def check_checkpoints(self) -> None:
         if self.resume and self.dry_run:
@@ -93,7 +95,12 @@ class ScaleOptions:
     """Several processes (start them with torchrun or accelerate launch; the default is DDP)"""
 
     fsdp: Annotated[
-        bool, About("shard the weights and the optimizer with FSDP2", replaces=("deepspeed",))
+        bool,
+        About(
+            "shard the weights and the optimizer with FSDP2",
+            advice="A bare --fsdp is full_shard with auto_wrap.",
+            replaces=("deepspeed",),
+        ),
     ] = False
     deepspeed: Annotated[
         Settings | None,

@@ -31,6 +31,8 @@ class About:
     below: float | None = None
     several: bool = False
     """A flag may have more than one value, which then make a list."""
+    advice: str = ""
+    """Added to the message about a value that it cannot take."""
     positional: bool = False
     """Its values may come straight after the command, without the flag."""
     replaces: tuple[str, ...] = ()
@@ -70,7 +72,8 @@ class Option:
             return self._convert(os.fspath(value) if isinstance(value, os.PathLike) else value)
         except ValueError:
             raise PreftuneError(
-                f"{where}{self.flag} is {quote(value)}.", f"Give {self._expected()}."
+                f"{where}{self.flag} is {quote(value)}.",
+                f"Give {self._expected()}. {self.about.advice}".strip(),
             ) from None
 
     def _convert(self, value: Any) -> Any:

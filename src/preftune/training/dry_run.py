@@ -1,10 +1,11 @@
 """`--dry_run`: whether a run fits, and how long it would take. It leaves nothing behind."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from copy import copy, deepcopy
 from dataclasses import replace
-from itertools import islice
+from functools import partial
+from itertools import cycle, islice
 from tempfile import TemporaryDirectory
 from typing import Any, TypeVar
 
@@ -34,18 +35,22 @@ def spare_the_model(method: M) -> M:
 
 
 def dry_run(syllabus: Syllabus) -> Run:
-    """The longest rows make one update, for the memory. The run's own first updates follow, for the time."""
+    """The longest rows make the second update, when the optimizer has its state, for the memory.
+
+    The run's own first updates come before and after it, and those after it give the time.
+    """
     method, plan, setup, items = syllabus.method, syllabus.plan, syllabus.setup, syllabus.items
     sizes = np.array([sum(tree.size for tree in item.trees) for item in items])
-    updates = [
-        np.argsort(-sizes)[: method.rows_per_update].tolist(),
-        *islice(plan.updates(), _TYPICAL_UPDATES),
-    ]
+    first, *typical = islice(cycle(islice(plan.updates(), 1 + _TYPICAL_UPDATES)), 1 + _TYPICAL_UPDATES)
+    updates = [first, np.argsort(-sizes)[: method.rows_per_update].tolist(), *typical]
+    if torch.cuda.is_initialized():
+        torch.cuda.reset_peak_memory_stats()
     # A step on prompts costs what its replies do, which is much the same for every prompt.
     costs = np.ones(len(items)) if isinstance(method, OnlineMethod) else sizes
     spread = max(1, len(syllabus.held_out) // _HELD_OUT_ROWS)
 
-    beside = next(path for path in setup.folder.path.absolute().parents if path.exists())
+    wanted = setup.folder.path.absolute()
+    beside = next(path for path in (wanted, *wanted.parents) if path.exists())
     with TemporaryDirectory(dir=beside, prefix=".preftune-dry-run-") as scratch:
         folder = RunFolder(setup.team.first(lambda: scratch), None, None, with_base=method.merge_adapter)
         trial = copy(syllabus)
@@ -65,7 +70,7 @@ def dry_run(syllabus: Syllabus) -> Run:
                 course.step(number + 1, list(islice(places, len(updates[number]))))
                 rig.learner.end_step()
 
-            _, *typical = (_seconds(lambda number=number: update(number)) for number in range(len(updates)))  # type: ignore[misc]
+            times = [_seconds(partial(update, number)) for number in range(len(updates))]
             saving = _seconds(lambda: rig.checkpoint(course.state()))
             on_disk = setup.team.first(lambda: sum(p.stat().st_size for p in folder.checkpoints.rglob("*")))
             budget = rig.scorer.compute.max_batch_tokens
@@ -75,9 +80,7 @@ def dry_run(syllabus: Syllabus) -> Run:
     evaluations = 1 + sum(map(plan.evaluates_at, steps))
     seconds = {
         "reference": reference_seconds * costs[plan.rows_seen()].sum() / costs[tried].sum(),
-        "training": sum(typical)
-        * sum(costs[rows].sum() for rows in plan.updates())
-        / costs[tried[len(updates[0]) :]].sum(),
+        "training": sum(times[2:]) * _cost_of(plan.updates(), costs) / _cost_of(typical, costs),
         "evaluating": evaluation * evaluations * len(syllabus.held_out) / max(1, len(trial.held_out)),
         "saving": saving * (1 + sum(map(plan.saves_at, steps))),
     }
@@ -93,6 +96,10 @@ def dry_run(syllabus: Syllabus) -> Run:
     return Run(
         setup.folder.path, {"method": method.name, "dry_run": forecast}, None, setup.blueprint.tokenizer
     )
+
+
+def _cost_of(updates: Iterable[list[int]], costs: Any) -> float:
+    return sum(float(costs[rows].sum()) for rows in updates)
 
 
 def _seconds(work: Callable[[], Any]) -> float:

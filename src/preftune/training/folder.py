@@ -18,6 +18,8 @@ from preftune.locking import locked
 from preftune.models.record import MERGED_BASE
 
 REPORT_FILE = "report.html"
+SUMMARY_FILE = "summary.json"
+"""It marks a run as finished."""
 LOGS = ("metrics.jsonl", "samples.jsonl")
 _WRITTEN_BY_A_RUN = re.compile(
     r"config\.(yaml|json)|(metrics|samples)\.jsonl|(summary|preftune|generation_config)\.json|README\.md|checkpoints"
@@ -89,7 +91,7 @@ class RunFolder:
             raise PreftuneError("--resume needs to know which run.", "Give its folder in --output_dir.")
         self.path = folder_for(pattern, model, data)
         self.resuming = resume and (self.path / "config.yaml").is_file()
-        self.finished = self.resuming and (self.path / "summary.json").is_file()
+        self.finished = self.resuming and (self.path / SUMMARY_FILE).is_file()
         self._also_written = [MERGED_BASE] if with_base else []
         self._lock: ExitStack | None = None
         self._require_unused()
@@ -110,10 +112,10 @@ class RunFolder:
             self._lock.close()
         self._lock = None
 
-    def claim(self, recipe: dict[str, Any], comment: str) -> None:
+    def claim(self, recipe: dict[str, Any], comment: str, *, from_the_start: bool) -> None:
         self.lock()
         self._require_unused()  # again, since loading took a while
-        if not self.resuming:
+        if from_the_start:
             write_text(
                 self.path / "config.yaml",
                 comment + yaml.safe_dump(recipe, sort_keys=False, allow_unicode=True),
@@ -146,7 +148,7 @@ class RunFolder:
         clashes = [name for name in names if _WRITTEN_BY_A_RUN.fullmatch(name) or name in self._also_written]
         if clashes and not self.resuming:
             holds = "a run" if {"config.yaml", "metrics.jsonl"} <= set(names) else clashes[0]
-            unfinished = "config.yaml" in names and "summary.json" not in names
+            unfinished = "config.yaml" in names and SUMMARY_FILE not in names
             raise PreftuneError(
                 f"{self.path} already holds {holds}.",
                 f"{'Add --resume to go on with it, or c' if unfinished else 'C'}hoose another --output_dir, "

@@ -1,6 +1,6 @@
 """The training loop of every method."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import islice
 from typing import Any, NamedTuple, Protocol
@@ -23,6 +23,8 @@ class Step(NamedTuple):
     tally: Tally
     tokens: int
     grad_norm: float | None
+    samples: Sequence[dict[str, Any]] = ()
+    """To be logged once the step has ended."""
 
 
 class Course(Protocol):
@@ -61,6 +63,7 @@ def train(course: Course, rig: Rig, signals: Signals, *, evaluating: bool) -> No
                 step = course.step(number, rows)
                 outcome.unreviewed = {"grad_norm": step.grad_norm, "learning_rate": rig.learner.end_step()}
             outcome.since_logged.add(step.tally)
+            outcome.unlogged_samples = list(step.samples)
             outcome.steps, outcome.tokens = number, outcome.tokens + step.tokens
             rig.mark_logs()
             speed = (outcome.tokens - tokens_before) / (outcome.seconds - seconds_before)
@@ -82,6 +85,7 @@ def _review(course: Course, rig: Rig, *, evaluating: bool) -> None:
     """Evaluate, log and save, as far as each is due after the last step."""
     plan, outcome, method = rig.plan, rig.outcome, rig.method
     number, evaluated = outcome.steps, {}
+    rig.log_samples(number, "train", outcome.unlogged_samples)
     if evaluating and plan.evaluates_at(number):
         latest = _evaluate(course, rig, may_be_final=number == plan.steps or method.tracks_the_best)
         outcome.evaluations["after"] = latest
@@ -93,7 +97,7 @@ def _review(course: Course, rig: Rig, *, evaluating: bool) -> None:
         place = {"step": number, "epoch": number / plan.steps_per_epoch}
         rig.log(place | outcome.since_logged.means() | (outcome.unreviewed or {}) | evaluated)
         outcome.since_logged = Tally()
-    outcome.unreviewed = None
+    outcome.unreviewed, outcome.unlogged_samples = None, []
     rig.mark_logs()
     if rig.checkpoint_is_due():
         rig.checkpoint(course.state())
@@ -121,10 +125,12 @@ def _keeping_the_work(course: Course, rig: Rig) -> Iterator[None]:
             raise
         when = "after the last update" if done == rig.plan.steps else f"before update {done + 1}"
         kept = ""
-        # Memory runs out in one process alone, which cannot save without the others.
-        if done and not rig.failed_to_save and not (isinstance(error, OutOfMemory) and rig.team.size > 1):
+        # A process that runs out of memory cannot save without the others, nor DeepSpeed in mid-pass.
+        stuck = isinstance(error, OutOfMemory) and (rig.team.size > 1 or rig.engine.scorer.in_step)
+        if done and not rig.failed_to_save and not stuck:
             try:
-                kept = f" The run so far is in {rig.checkpoint(course.state())}."
+                what = "The weights so far are" if rig.learner.mid_step else "The run so far is"
+                kept = f" {what} in {rig.checkpoint(course.state())}."
             except CannotWrite as second:
                 kept = f" Saving failed too: {second.problem} {second.remedy}"
         again = " Then add --resume." if done and isinstance(error, RewardFailed | CannotWrite) else ""

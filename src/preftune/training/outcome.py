@@ -25,6 +25,7 @@ class Outcome:
     since_logged: Tally = field(default_factory=Tally)
     unreviewed: Figures | None = None
     """The optimizer's figures of the last step, until that step has been evaluated and logged."""
+    unlogged_samples: list[dict[str, Any]] = field(default_factory=list)
     log_sizes: dict[str, int] = field(default_factory=dict)
     """The bytes in each log that belong to all this. A resumed run cuts off the rest."""
 

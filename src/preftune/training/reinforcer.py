@@ -70,13 +70,15 @@ class Reinforcer:
         figures |= {"equal_groups": equal} if len(samples) > 1 else {}
         self._watch.see(figures)
         self._kl_weight = method.next_kl_weight(self._kl_weight, figures.get("kl", 0), len(samples))
-        self._log(number, "train", samples, rewards, rollout, method.logged_samples)
+        logged = sample_rows(samples[: method.logged_samples], rewards, self._kl(rollout))
         tally.add(Tally.of_means(figures))
-        return Step(tally, sum(sample.item.tree.size for sample in samples), norms[-1] if norms else None)
+        return Step(
+            tally, sum(sample.item.tree.size for sample in samples), norms[-1] if norms else None, logged
+        )
 
     def measure(self, number: int, samples: Sequence[Sample], rewards: Rewards) -> Figures:
         rollout = self._score(samples)
-        self._log(number, "eval", samples, rewards, rollout, len(samples))
+        self.rig.log_samples(number, "eval", sample_rows(samples, rewards, self._kl(rollout)))
         return self._describe(samples, rewards, rollout)
 
     def require_an_update(self) -> None:
@@ -152,14 +154,3 @@ class Reinforcer:
 
     def _describe(self, samples: Sequence[Sample], rewards: Rewards, rollout: Rollout) -> Figures:
         return describe_replies(samples, rewards, rollout.log_probs[rollout.mask], self._kl(rollout))
-
-    def _log(
-        self,
-        number: int,
-        split: str,
-        samples: Sequence[Sample],
-        rewards: Rewards,
-        rollout: Rollout,
-        most: int,
-    ) -> None:
-        self.rig.log_samples(number, split, sample_rows(samples[:most], rewards, self._kl(rollout)))

@@ -1,7 +1,7 @@
 """A model set up for training, with its engine, its trackers and its folder."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
@@ -21,7 +21,7 @@ from preftune.models.patches import checkpointed
 from preftune.models.probe import choose_scorer, probe_trees
 from preftune.models.reference import StartingWeights
 from preftune.models.value_head import load_value_head
-from preftune.training.checkpoints.disk import flush, write_folder
+from preftune.training.checkpoints.disk import write_folder
 from preftune.training.checkpoints.files import State, damage_in, load_weights, write_state
 from preftune.training.checkpoints.resuming import Start
 from preftune.training.checkpoints.shelf import Checkpoints
@@ -102,7 +102,7 @@ class Rig:
 
     def _claim(self, merged_base: dict[str, torch.Tensor] | None) -> None:
         recipe, comment = as_recipe(self.method)
-        self.folder.claim(recipe, comment)
+        self.folder.claim(recipe, comment, from_the_start=self._start.checkpoint is None)
         try:
             self._trackers.start(self.method, self.folder.path, recipe, self.outcome.steps + 1)
             if merged_base:
@@ -129,7 +129,7 @@ class Rig:
         self.team.first(lambda: self.folder.log("metrics.jsonl", [figures]))
         self._trackers.log(figures)
 
-    def log_samples(self, step: int, split: str, samples: list[dict[str, Any]]) -> None:
+    def log_samples(self, step: int, split: str, samples: Sequence[dict[str, Any]]) -> None:
         if samples:
             lines = [{"step": step, "split": split, **sample} for sample in samples]
             self.team.first(lambda: self.folder.log("samples.jsonl", lines))
@@ -164,6 +164,7 @@ class Rig:
                     "outcome": self.outcome.state(),
                     "learner": learner,
                     "course": course,
+                    "options": as_recipe(self.method)[0],
                     "inputs": start.inputs,
                     "models": start.models,
                     "max_batch_tokens": self.scorer.compute.max_batch_tokens,
@@ -172,9 +173,7 @@ class Rig:
                 write_state(draft, state, self.scorer)
 
         def keep() -> None:
-            for name in LOGS:
-                flush(self.folder.path / name)
-            write_folder(path, write)
+            write_folder(path, write, with_files=[self.folder.path / name for name in LOGS])
             if exact and (most := self.method.checkpoints_kept):
                 self._checkpoints.prune(most, spared=[self.outcome.best.step])
 
@@ -194,6 +193,7 @@ class Rig:
             **account,
             **self.outcome.as_dict(),
             "kept_step": kept,
+            "inputs": self._start.inputs,
             "device": compute.device.type,
             "dtype": compute.dtype_name,
             "fast_path": self.scorer.path == "fast",
@@ -202,21 +202,20 @@ class Rig:
             **({"engine": self.engine.name} if self.team.size > 1 or self.method.deepspeed else {}),
         }
 
-        def write() -> tuple[dict[str, Any], Path]:
-            write_folder(path, self._saver.save)
-            return close_the_books(
-                path, self.method, self.blueprint, facts, adapter=self.model is not unwrap(self.model)
-            )
+        def write(draft: Path) -> tuple[dict[str, Any], Path]:
+            self._saver.save(draft)
+            adapter = self.model is not unwrap(self.model)
+            return close_the_books(path, draft, self.method, self.blueprint, facts, adapter=adapter)
 
         try:
-            summary, report = self.team.first(write)
+            summary, report = self.team.first(lambda: write_folder(path, write))
         except CannotWrite as error:
-            raise CannotWrite(
-                error.problem, f"{error.remedy} To finish the run, add --resume."
-            ) from error.__cause__
+            again = "Or add --resume, which goes on from the last checkpoint."
+            raise CannotWrite(error.problem, f"{error.remedy} {again}") from error.__cause__
         # Passed to a later call, the object now leads to its tokenizer and record, and to its own weights.
         self.model.name_or_path = str(path.resolve())
-        return Run(path, summary, self.model, self.blueprint.tokenizer, report)
+        has_weights = self.team.leads or not self.engine.scorer.sharded
+        return Run(path, summary, self.model if has_weights else None, self.blueprint.tokenizer, report)
 
     def _go_back_to_the_best(self) -> int:
         """Returns the step whose weights the model then has."""

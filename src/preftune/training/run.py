@@ -18,7 +18,7 @@ from preftune.models.locating import locate
 from preftune.training import loop, signals
 from preftune.training.checkpoints.resuming import starting
 from preftune.training.dry_run import dry_run, spare_the_model
-from preftune.training.folder import REPORT_FILE, Run, RunFolder
+from preftune.training.folder import REPORT_FILE, SUMMARY_FILE, Run, RunFolder
 from preftune.training.offline import OfflineSyllabus
 from preftune.training.online import OnlineSyllabus
 from preftune.training.runtime import as_launched
@@ -54,6 +54,9 @@ def run(method: Method, train: Split, held_out: Split | None, folder: RunFolder)
             with syllabus.begun(start) as (rig, course), signals.deferred() as caught:
                 loop.train(course, rig, caught, evaluating=bool(held_out_items))
                 result = rig.save(account | course.account())
+            if number := max(setup.team.gather(caught.caught)):  # it came in the last step
+                say("stopped", f"the run has finished, and is saved in {folder.path}")
+                signals.obey(number)
         if repository:
             setup.team.first(lambda: upload(folder.path, repository, "Add --resume to try the upload again."))
     return result
@@ -82,4 +85,4 @@ def _as_it_ended(method: Method, setup: Setup) -> Run:
     )
     blueprint = replace(setup.blueprint, origin=origin)
     model = load_trained(origin, blueprint, method, choose_compute(method))
-    return Run(path, read_mapping(path / "summary.json"), model, blueprint.tokenizer, path / REPORT_FILE)
+    return Run(path, read_mapping(path / SUMMARY_FILE), model, blueprint.tokenizer, path / REPORT_FILE)

@@ -12,13 +12,14 @@ from preftune.data.columns import Columns
 from preftune.data.handed import Intake, as_list, read_rewards
 from preftune.data.replies import Reply, groups_of
 from preftune.errors import PreftuneError
+from preftune.evaluation.history import read_mapping
 from preftune.evaluation.text import Figures
 from preftune.methods.online import OnlineMethod
 from preftune.models.record import saved_columns
 from preftune.rewards.panel import Rewards
 from preftune.team import Team
-from preftune.training.checkpoints.resuming import starting
-from preftune.training.folder import Run, RunFolder
+from preftune.training.checkpoints.resuming import Start, starting
+from preftune.training.folder import SUMMARY_FILE, Run, RunFolder
 from preftune.training.plan import Plan
 from preftune.training.reinforcer import Reinforcer
 from preftune.training.rig import Rig
@@ -36,6 +37,7 @@ class Stepwise:
         self._method = method = setup.resolve(method)
         with ExitStack() as stack:
             start = stack.enter_context(starting(setup, method, dict))
+            _require_nothing_newer(folder, start)
             reference = start.checked(setup.load_named_reference(method))
             self.rig = stack.enter_context(closing(Rig(setup, method, Plan(method, rows=1), start)))
             self._reinforcer = Reinforcer(self.rig, method, reference)
@@ -79,17 +81,20 @@ class Stepwise:
             optimizer = {"grad_norm": step.grad_norm, "learning_rate": self.rig.learner.end_step()}
         outcome.steps, outcome.tokens = number, outcome.tokens + step.tokens
         figures = {"step": number, **step.tally.means(), **optimizer}
+        self.rig.log_samples(number, "train", step.samples)
         self.rig.log(figures)
         self.rig.mark_logs()
         if self.rig.checkpoint_is_due():
-            self.rig.checkpoint(
-                self._reinforcer.state() | {"asked": self._asked, "rows": self._intake.account()}
-            )
+            self._checkpoint()
         return figures
 
     def save(self) -> Run:
-        rows = {"rows": self._intake.account(), "eval_rows": None}
-        return self.rig.save(rows | self._reinforcer.account())
+        if self._method.resume and self._outcome.steps:
+            self._checkpoint()
+        return self.rig.save({"rows": self._intake.account(), "eval_rows": None} | self._reinforcer.account())
+
+    def _checkpoint(self) -> None:
+        self.rig.checkpoint(self._reinforcer.state() | {"asked": self._asked, "rows": self._intake.account()})
 
     @contextmanager
     def _working(self) -> Iterator[None]:
@@ -114,6 +119,18 @@ class Stepwise:
                 "Create it with a larger max_new_tokens.",
             )
         return budgets
+
+
+def _require_nothing_newer(folder: RunFolder, start: Start) -> None:
+    summary = folder.path / SUMMARY_FILE
+    saved = read_mapping(summary)["steps"] if summary.exists() else 0
+    if saved > start.state.get("outcome", {}).get("steps", 0):
+        raise PreftuneError(
+            f"{folder.path} holds the model of step {saved}, but no checkpoint of it, so resuming would "
+            "lose it.",
+            "Start a new run from it, with that folder as the model. With resume=True, every save is a "
+            "checkpoint too.",
+        )
 
 
 def _positive(name: str, value: Any) -> int:

@@ -2,7 +2,8 @@
 
 import html
 import os
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -55,7 +56,7 @@ class Trackers:
         numbers = {name: value for name, value in figures.items() if value is not None}
         self._each(lambda tracker: tracker.log(numbers, step=figures["step"]))
 
-    def log_table(self, name: str, step: int, rows: list[dict[str, Any]]) -> None:
+    def log_table(self, name: str, step: int, rows: Sequence[dict[str, Any]]) -> None:
         columns = [column for column in _COLUMNS if column in rows[0]]
         cells = [
             [row[c] if c == "reward" else excerpt(row[c], _LONGEST_CELL) for c in columns] for row in rows
@@ -74,7 +75,7 @@ class Trackers:
         self._each(send)
 
     def close(self) -> None:
-        self._each(lambda tracker: tracker.finish())
+        self._each(_finish)
         self._started = []
 
     def _each(self, send: Callable[[Any], object]) -> None:
@@ -87,6 +88,18 @@ class Trackers:
                     "warning",
                     f"{tracker.name} failed, and gets no more: {first_line(error)}.\nSee metrics.jsonl.",
                 )
+
+
+def _finish(tracker: Any) -> None:
+    """As failed, if an error is on its way out."""
+    if sys.exception() is None or tracker.name == "tensorboard":
+        tracker.finish()
+    elif tracker.name == "wandb":
+        tracker.run.finish(exit_code=1)
+    else:
+        import mlflow
+
+        mlflow.end_run("FAILED")
 
 
 def _as_html(columns: list[str], cells: list[list[Any]]) -> str:

@@ -1,4 +1,4 @@
-"""Put the page together, and write it."""
+"""Put the page together."""
 
 import re
 from functools import cache
@@ -13,7 +13,7 @@ from preftune.evaluation.history import History
 from preftune.evaluation.report.plots import curves_of, headlines_of, win_rates_of
 from preftune.evaluation.report.runs import Account, differing_options, matches_of, named
 from preftune.evaluation.text import Figures, comparison_tables, subset_table, table
-from preftune.training.folder import REPORT_FILE, short_name, write_text
+from preftune.training.folder import REPORT_FILE, short_name
 
 _SIGNATURE = b'<meta name="generator" content="preftune">'
 _CHARACTERS_SHOWN = 700
@@ -27,21 +27,20 @@ def is_a_report(path: Path) -> bool:
         return _SIGNATURE in file.read(200)
 
 
-def report_of_a_run(run: History) -> Path:
-    path = run.folder / REPORT_FILE
+def place_for_report(folder: Path) -> Path:
+    path = folder / REPORT_FILE
     if path.exists() and not is_a_report(path):
         path = path.with_name(f"preftune-{REPORT_FILE}")
-        say("note", f"{run.folder} has a {REPORT_FILE} of its own, so the report is {path.name}")
-    write_report(path, [run], [])
+        say("note", f"{folder} has a {REPORT_FILE} of its own, so the report is {path.name}")
     return path
 
 
-def write_report(path: Path, histories: list[History], comparisons: list[Figures]) -> None:
+def page_of(histories: list[History], comparisons: list[Figures]) -> str:
     runs = named(histories)
     measured = {name: run.after for name, run in runs.items() if run.after}
     if len(runs) == 1 and measured:
         measured = {"before": histories[0].before, "after": histories[0].after}
-    page = _template().render(
+    return _template().render(
         runs={name: Account(run) for name, run in runs.items()},
         comparisons=[_comparison(figures) for figures in comparisons],
         headlines=list(headlines_of(runs)),
@@ -49,8 +48,6 @@ def write_report(path: Path, histories: list[History], comparisons: list[Figures
         curves=list(curves_of(runs)),
         differences=differing_options(runs) if len(runs) > 1 else [],
     )
-    path.parent.mkdir(parents=True, exist_ok=True)
-    write_text(path, page)
 
 
 def _comparison(figures: Figures) -> dict[str, Any]:

@@ -26,8 +26,10 @@ def write_state(folder: Path, state: State, scorer: nn.Module) -> None:
     """Beside the model that has been saved there. The checksums come last, and cover every file."""
     tensors: dict[str, Tensor] = {}
 
-    def set_aside(tensor: Tensor) -> dict[str, str]:
-        tensors[key := str(len(tensors))] = tensor.detach().cpu().contiguous()
+    def set_aside(value: Any) -> Any:
+        if not isinstance(value, Tensor):  # a reward function may have logged anything
+            return str(value)
+        tensors[key := str(len(tensors))] = value.detach().cpu().contiguous()
         return {_TENSOR: key}
 
     whole = {"format_version": FORMAT_VERSION, **state, "weights": _whereabouts(folder, scorer)}

@@ -1,19 +1,21 @@
 """Take a run's folder, and find where in it to go on from."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from preftune.console import say
+from preftune.evaluation.history import read_mapping
 from preftune.methods.base import Method
 from preftune.models.fingerprints import fingerprint
 from preftune.models.scorer import Scorer
 from preftune.training.checkpoints.files import State, read_state
 from preftune.training.checkpoints.sameness import require_same_inputs, require_same_options
 from preftune.training.checkpoints.shelf import Checkpoints
+from preftune.training.folder import SUMMARY_FILE
 from preftune.training.recipe import as_recipe
 from preftune.training.setup import Setup
 
@@ -48,22 +50,32 @@ class Start:
 @contextmanager
 def starting(setup: Setup, method: Method, describe_inputs: Callable[[], dict[str, Any]]) -> Iterator[Start]:
     """Nothing in the folder is changed yet. If it holds a run, no other job can take it meanwhile."""
-    folder, team, start = setup.folder, setup.team, Start(describe_inputs)
-    with ExitStack() as stack:
-        stack.callback(folder.unlock)
+    folder, start = setup.folder, Start(describe_inputs)
+    try:
         if folder.resuming:
-            team.first(folder.lock)
-            earlier = require_same_options(method, as_recipe(method)[0], folder.path / "config.yaml")
-            checkpoints = Checkpoints(folder.checkpoints)
-            if not folder.finished and (step := team.first(checkpoints.latest_good)) is not None:
-                start.checkpoint, start.state = checkpoints.at(step), read_state(checkpoints.at(step))
-                start.models = start.state["models"]
-                require_same_inputs(start.inputs, start.state["inputs"], folder.path)
-                if method.max_batch_tokens == earlier.max_batch_tokens:
-                    start.max_batch_tokens = start.state["max_batch_tokens"]
-                say("resuming", f"from {start.checkpoint}")
-            elif not folder.finished:
-                say("resuming", f"{folder.path} has no checkpoint, so the run starts again")
+            setup.team.first(folder.lock)
+            _find_the_place(start, setup, method)
         elif method.resume:
             say("note", f"{folder.path} holds no run to resume, so a new one starts")
         yield start
+    finally:
+        folder.unlock()
+
+
+def _find_the_place(start: Start, setup: Setup, method: Method) -> None:
+    folder, checkpoints = setup.folder, Checkpoints(setup.folder.checkpoints)
+    if not folder.finished and (step := setup.team.first(checkpoints.latest_good)) is not None:
+        start.checkpoint, start.state = checkpoints.at(step), read_state(checkpoints.at(step))
+        start.models = start.state["models"]
+    # A checkpoint has a copy of the options, since config.yaml may have been edited.
+    options = start.state.get("options") or read_mapping(folder.path / "config.yaml")
+    require_same_options(method, as_recipe(method)[0], options, folder.path, finished=folder.finished)
+    record = read_mapping(folder.path / SUMMARY_FILE) if folder.finished else start.state
+    if inputs := record.get("inputs"):
+        require_same_inputs(start.inputs, inputs, folder.path)
+    if start.checkpoint:
+        if method.max_batch_tokens == options["max_batch_tokens"]:
+            start.max_batch_tokens = start.state["max_batch_tokens"]
+        say("resuming", f"from {start.checkpoint}")
+    elif not folder.finished:
+        say("resuming", f"{folder.path} has no checkpoint, so the run starts again")

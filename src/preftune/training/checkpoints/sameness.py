@@ -14,7 +14,6 @@ from preftune.data.trees import Item
 from preftune.errors import PreftuneError
 from preftune.methods.base import Method
 from preftune.options.hub import HubOptions
-from preftune.options.resolve import Setting, read_recipe, resolve
 from preftune.options.running import ScaleOptions, TrackerOptions
 
 _KNOWN_BY_CONTENT = {
@@ -31,30 +30,30 @@ _RHYTHM = {"logging_steps", "eval_strategy", "eval_steps"}
 _REMEDY = "Resume it as it was, or start a new run from one of its checkpoints with --model."
 
 
-def require_same_options(method: Method, recipe: dict[str, Any], stored: Path) -> Method:
-    """Both are resolved. Returns the options that the run began with."""
-    given = {setting.name: setting for setting in read_recipe(stored)}
-    stand_ins = {
-        name: Setting(name, getattr(method, name)) for name in ("model", "data") if name not in given
-    }
-    earlier = resolve(type(method), (given | stand_ins).values())
+def require_same_options(
+    method: Method, recipe: dict[str, Any], earlier: dict[str, Any], folder: Path, *, finished: bool
+) -> None:
+    """Both recipes are resolved. A finished run's models are not loaded again, so there their names count."""
+    defaults = {field.name: field.default for field in fields(method)}
     free = _KNOWN_BY_CONTENT | _ONLY_ROUNDING | _NO_EFFECT | (set() if method.tracks_the_best else _RHYTHM)
+    free -= {"model", "ref_model"} if finished else set()
     changes = [
-        f"--{name} was {quote(getattr(earlier, name))} and is now {quote(value)}"
+        f"--{name} was {quote(was)} and is now {quote(value)}"
         for name, value in recipe.items()
-        if name not in free and getattr(earlier, name) != value
+        if name not in free and (was := earlier.get(name, defaults[name])) != json.loads(json.dumps(value))
     ]
     if changes:
-        raise PreftuneError(
-            f"{stored.parent} cannot be resumed with other options: {'; '.join(changes)}.", _REMEDY
-        )
-    return earlier
+        raise PreftuneError(f"{folder} cannot be resumed with other options: {'; '.join(changes)}.", _REMEDY)
 
 
 def require_same_inputs(now: dict[str, Any], earlier: dict[str, Any], folder: Path) -> None:
     if changed := [name for name in earlier if now.get(name) != earlier[name]]:
+        again = (
+            " A model in memory has been trained since, so load it again." if "the model" in changed else ""
+        )
         raise PreftuneError(
-            f"{folder} cannot be resumed: this is not {' nor '.join(changed)} that it began with.", _REMEDY
+            f"{folder} cannot be resumed: this is not {' nor '.join(changed)} that it began with.",
+            _REMEDY + again,
         )
 
 

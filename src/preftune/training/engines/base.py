@@ -1,6 +1,7 @@
 """Every process holds all of the model: one alone, or several under DDP."""
 
 import math
+import warnings
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import Any
@@ -31,7 +32,9 @@ class Engine:
 
     def _start(self) -> None:
         self._optimizer = make_optimizer(self.scorer.parameters(), self._options)
-        self._wrapped = self._accelerator.prepare_model(self.scorer)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*broadcast_buffers")  # accelerate passes it in any case
+            self._wrapped = self._accelerator.prepare_model(self.scorer)
 
     @property
     def _trained(self) -> dict[str, nn.Parameter]:

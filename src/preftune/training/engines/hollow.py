@@ -30,6 +30,7 @@ class Hollow:
             gathered = whole(shards[name])
             if not to_save or compute.team.leads:
                 parameter.data = gathered.cpu() if to_save else gathered
+        self._scorer.to("cpu" if to_save else compute.device)  # its buffers
         self._filled = "to save" if to_save else "everywhere"
 
     def empty(self) -> None:

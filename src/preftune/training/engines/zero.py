@@ -30,6 +30,7 @@ class Zero(Engine):
         self._hollow = Hollow(self.scorer) if stage == 3 else None
         if self._hollow:
             self.scorer = self._hollow.copy
+            self._partition(settings)
         self.scorer.in_step = True
         self._optimizer = make_optimizer(self.scorer.parameters(), self._options)
         self._optimizer.register_step_pre_hook(self._guard)
@@ -37,6 +38,19 @@ class Zero(Engine):
         if self._hollow:
             self._hold_the_ends(layers_of(self.scorer.model, "ZeRO 3"))
         self._pending = self._refusing = False
+
+    def _partition(self, settings: dict[str, Any]) -> None:
+        """A weight at a time. Left to itself, DeepSpeed would first put all of them on the device."""
+        offload = settings["zero_optimization"].get("offload_param", {})
+        zero.Init(
+            self.scorer,
+            config_dict_or_path=settings,
+            dtype=torch.float32,
+            remote_device=offload.get("device"),
+            pin_memory=offload.get("pin_memory", False),
+        )
+        for buffer in self.scorer.buffers():
+            buffer.data = buffer.data.to(self.scorer.compute.device)
 
     def _hold_the_ends(self, layers: list[nn.Module]) -> None:
         """The scorer reads the embeddings and heads itself, more often the more tokens that it has."""

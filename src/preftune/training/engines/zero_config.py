@@ -62,6 +62,7 @@ def check_settings(options: TrainOptions) -> None:
         )
     if str(_at(settings, "optimizer.type") or "adamw").lower() not in ("adam", "adamw"):
         raise PreftuneError(f"--deepspeed names the optimizer {settings['optimizer']['type']}.", "Use AdamW.")
+    _require_valid(settings_for(options, width=1)["zero_optimization"])
     named = _at(settings, "scheduler.type")
     if named and _SCHEDULES.get(named) != options.lr_scheduler_type.removesuffix("_with_warmup"):
         say(
@@ -86,6 +87,18 @@ def settings_for(options: TrainOptions, width: int) -> dict[str, Any]:
         "gradient_clipping": options.max_grad_norm,
         "zero_force_ds_cpu_optimizer": False,
     }
+
+
+def _require_valid(zero: dict[str, Any]) -> None:
+    from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
+
+    try:
+        DeepSpeedZeroConfig(**zero)
+    except ValueError as error:
+        where_and_why = ": ".join(line.partition("[")[0].strip() for line in str(error).splitlines()[1:3])
+        raise PreftuneError(
+            f"--deepspeed has, in zero_optimization, {where_and_why or error}.", "Correct it."
+        ) from None
 
 
 def _agreements(options: TrainOptions) -> dict[str, tuple[str, Any]]:
