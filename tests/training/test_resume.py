@@ -4,6 +4,7 @@ import pickle
 import random
 import shutil
 import signal
+import sys
 from pathlib import Path
 
 import pytest
@@ -85,6 +86,18 @@ def test_r7_whatever_else_has_a_state_is_resumed(run, method, options):
     run(method, "whole", save_steps=2, **options)
     run(method, rewound(shutil.copytree("whole", "broken"), step=4), resume=True, **options)
     assert_identical("broken", "whole")
+
+
+def test_deepspeed_in_one_process_leaves_no_trace_for_the_next_run(run, monkeypatch):
+    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")  # for ninja
+    options = {"save_steps": 2, "adam_epsilon": 1e-4}
+    for stage in (2, 3):
+        zero = {"zero_optimization": {"stage": stage, "offload_optimizer": {"device": "cpu"}}}
+        run("dpo", f"zero-{stage}", deepspeed=zero, **options)
+    assert ("LOCAL_RANK" in os.environ, torch.distributed.is_initialized()) == (False, False)
+    run("dpo", "plain", **options)
+    for stage in (2, 3):
+        torch.testing.assert_close(weights_of(f"zero-{stage}"), weights_of("plain"), atol=2e-5, rtol=1e-3)
 
 
 def test_a_merged_adapter_and_new_tokens_are_resumed(run, train, model_of):

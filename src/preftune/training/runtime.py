@@ -93,11 +93,6 @@ def join(options: TrainOptions, team: Team) -> Accelerator:
                 InitProcessGroupKwargs(timeout=_LONGEST_WAIT),
             ],
         )
-    if options.deepspeed and not torch.distributed.is_initialized():  # alone, it can still offload
-        os.environ.setdefault("LOCAL_RANK", "0")
-        store = torch.distributed.HashStore()  # type: ignore[attr-defined]
-        backend = "nccl" if device == "cuda" else "gloo"
-        torch.distributed.init_process_group(backend, store=store, rank=0, world_size=1)
     if torch.distributed.is_initialized() and not connected:
         atexit.register(
             lambda: torch.distributed.is_initialized() and torch.distributed.destroy_process_group()

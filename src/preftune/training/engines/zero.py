@@ -2,11 +2,13 @@
 
 import logging
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import deepspeed
 import torch
+from accelerate.utils import patch_environment
 from deepspeed import utils, zero
 from torch import Tensor, nn
 
@@ -23,6 +25,13 @@ _MOMENTS = ("exp_avg", "exp_avg_sq")
 
 class Zero(Engine):
     def _start(self) -> None:
+        with ExitStack() as stack:
+            if not torch.distributed.is_initialized():  # alone, it can still offload
+                stack.enter_context(_group_of_one(self.scorer.compute.device))
+            self._initialize()
+            self._leave = stack.pop_all().close
+
+    def _initialize(self) -> None:
         utils.logger.setLevel(logging.ERROR)  # it writes to standard output
         settings = settings_for(self._options, self.scorer.model.config.get_text_config().hidden_size)
         stage = settings["zero_optimization"]["stage"]
@@ -30,10 +39,11 @@ class Zero(Engine):
         self._hollow = Hollow(self.scorer) if stage == 3 else None
         if self._hollow:
             self.scorer = self._hollow.copy
-            self._partition(settings)
         self.scorer.in_step = True
         self._optimizer = make_optimizer(self.scorer.parameters(), self._options)
         self._optimizer.register_step_pre_hook(self._guard)
+        if self._hollow:  # only now, since the optimizer's groups go by the weights' shapes
+            self._partition(settings)
         self._wrapped = deepspeed.initialize(model=self.scorer, optimizer=self._optimizer, config=settings)[0]
         if self._hollow:
             self._hold_the_ends(layers_of(self.scorer.model, "ZeRO 3"))
@@ -104,6 +114,7 @@ class Zero(Engine):
 
     def close(self) -> None:
         self._wrapped.destroy()
+        self._leave()
 
     def moments(self) -> Moments:
         steps: Any = next((state["step"] for state in self._optimizer.state.values() if state), None)
@@ -136,6 +147,21 @@ class Zero(Engine):
         team = self.scorer.compute.team  # ZeRO 3's own setter fails on a size that does not divide evenly
         even = nn.functional.pad(whole.flatten(), (0, -whole.numel() % team.size))
         utils.safe_set_local_optimizer_state(parameter, even.chunk(team.size)[team.rank], key)
+
+
+@contextmanager
+def _group_of_one(device: torch.device) -> Iterator[None]:
+    """It leaves no trace, or the program's next run would take itself for one of several."""
+    store = torch.distributed.HashStore()  # type: ignore[attr-defined]
+    torch.distributed.init_process_group(
+        "nccl" if device.type == "cuda" else "gloo", store=store, rank=0, world_size=1
+    )
+    try:
+        with patch_environment(local_rank=torch.cuda.current_device() if device.type == "cuda" else 0):
+            yield
+    finally:
+        torch.distributed.destroy_process_group()
+        deepspeed.comm.comm.cdb = deepspeed.utils.groups._WORLD_GROUP = None
 
 
 def _gathered(parameter: nn.Parameter) -> Tensor:
