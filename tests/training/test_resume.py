@@ -90,7 +90,7 @@ def test_r7_whatever_else_has_a_state_is_resumed(run, method, options):
 
 def test_deepspeed_in_one_process_leaves_no_trace_for_the_next_run(run, monkeypatch):
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")  # for ninja
-    options = {"save_steps": 2, "adam_epsilon": 1e-4}
+    options = {"save_steps": 2, "adam_epsilon": 1e-4, "max_grad_norm": 0}
     for stage in (2, 3):
         zero = {"zero_optimization": {"stage": stage, "offload_optimizer": {"device": "cpu"}}}
         run("dpo", f"zero-{stage}", deepspeed=zero, **options)
@@ -98,6 +98,8 @@ def test_deepspeed_in_one_process_leaves_no_trace_for_the_next_run(run, monkeypa
     run("dpo", "plain", **options)
     for stage in (2, 3):
         torch.testing.assert_close(weights_of(f"zero-{stage}"), weights_of("plain"), atol=2e-5, rtol=1e-3)
+        own, plain = (tiny.read_rows(Path(name, "metrics.jsonl"))[-1] for name in (f"zero-{stage}", "plain"))
+        assert own["grad_norm"] == pytest.approx(plain["grad_norm"], rel=1e-4)
 
 
 def test_a_merged_adapter_and_new_tokens_are_resumed(run, train, model_of):

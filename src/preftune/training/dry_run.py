@@ -17,6 +17,7 @@ from preftune.methods.base import Method
 from preftune.methods.online import OnlineMethod
 from preftune.training.checkpoints.resuming import Start
 from preftune.training.folder import Run, RunFolder
+from preftune.training.keeper import Keeper
 from preftune.training.outcome import Outcome
 from preftune.training.plan import Plan
 from preftune.training.syllabus import Syllabus
@@ -71,7 +72,7 @@ def dry_run(syllabus: Syllabus) -> Run:
                 rig.learner.end_step()
 
             times = [_seconds(partial(update, number)) for number in range(len(updates))]
-            saving = _seconds(lambda: rig.checkpoint(course.state()))
+            saving = _seconds(lambda: Keeper(rig).checkpoint(course.state()))
             on_disk = setup.team.first(lambda: sum(p.stat().st_size for p in folder.checkpoints.rglob("*")))
             budget = rig.scorer.compute.max_batch_tokens
         folder.unlock()

@@ -116,6 +116,7 @@ class RunFolder:
         self.lock()
         self._require_unused()  # again, since loading took a while
         if from_the_start:
+            self._remove_the_base()
             write_text(
                 self.path / "config.yaml",
                 comment + yaml.safe_dump(recipe, sort_keys=False, allow_unicode=True),
@@ -127,6 +128,9 @@ class RunFolder:
             return
         for name in ("config.yaml", "samples.jsonl"):
             (self.path / name).unlink(missing_ok=True)
+        self._remove_the_base()
+
+    def _remove_the_base(self) -> None:
         for name in self._also_written:
             shutil.rmtree(self.path / name, ignore_errors=True)
 

@@ -12,6 +12,7 @@ from preftune.errors import CannotWrite, NotFinite, OutOfMemory, PreftuneError, 
 from preftune.evaluation.text import Figures
 from preftune.progress import progress
 from preftune.training.checkpoints.best import watched_figure
+from preftune.training.keeper import Keeper
 from preftune.training.rig import Rig
 from preftune.training.signals import Signals, obey
 from preftune.training.tally import Tally
@@ -42,17 +43,17 @@ class Course(Protocol):
         """What it adds to the summary, once training is over."""
 
 
-def train(course: Course, rig: Rig, signals: Signals, *, evaluating: bool) -> None:
+def train(course: Course, rig: Rig, keeper: Keeper, signals: Signals, *, evaluating: bool) -> None:
     plan, outcome, method = rig.plan, rig.outcome, rig.method
     seconds_before, tokens_before = outcome.seconds, outcome.tokens
-    with _keeping_the_work(course, rig), progress("training", plan.steps, outcome.steps) as advance:
+    with _keeping_the_work(course, rig, keeper), progress("training", plan.steps, outcome.steps) as advance:
         if evaluating and not outcome.evaluations:
             outcome.evaluations["before"] = _evaluate(course, rig, may_be_final=False)
             if method.tracks_the_best:
                 watched_figure(method, outcome.evaluations["before"])
             rig.mark_logs()
         if outcome.unreviewed:
-            _review(course, rig, evaluating=evaluating)
+            _review(course, rig, keeper, evaluating=evaluating)
 
         for number, rows in islice(enumerate(plan.updates(), 1), outcome.steps, None):
             if outcome.best.is_out_of_patience(method):
@@ -71,17 +72,17 @@ def train(course: Course, rig: Rig, signals: Signals, *, evaluating: bool) -> No
 
             # Whoever sent a signal may not wait for an evaluation.
             if not max(rig.team.gather(signals.caught)) or number == plan.steps:
-                _review(course, rig, evaluating=evaluating)
+                _review(course, rig, keeper, evaluating=evaluating)
             if (caught := max(rig.team.gather(signals.caught))) and number < plan.steps:
                 say(
                     "stopped",
-                    f"after update {number}, saved in {rig.checkpoint(course.state())}.\n"
+                    f"after update {number}, saved in {keeper.checkpoint(course.state())}.\n"
                     "Add --resume to go on.",
                 )
                 obey(caught)
 
 
-def _review(course: Course, rig: Rig, *, evaluating: bool) -> None:
+def _review(course: Course, rig: Rig, keeper: Keeper, *, evaluating: bool) -> None:
     """Evaluate, log and save, as far as each is due after the last step."""
     plan, outcome, method = rig.plan, rig.outcome, rig.method
     number, evaluated = outcome.steps, {}
@@ -91,16 +92,16 @@ def _review(course: Course, rig: Rig, *, evaluating: bool) -> None:
         outcome.evaluations["after"] = latest
         evaluated = {f"eval_{name}": value for name, value in latest.items() if isinstance(value, float)}
         say("held out", f"update {number}  {_headline(latest)}")
-        if method.tracks_the_best:
-            outcome.best.see(number, latest, method)
     if evaluated or plan.logs_at(number):
         place = {"step": number, "epoch": number / plan.steps_per_epoch}
         rig.log(place | outcome.since_logged.means() | (outcome.unreviewed or {}) | evaluated)
         outcome.since_logged = Tally()
+    if evaluated and method.tracks_the_best:  # last, or a resume after a failed log would count it twice
+        outcome.best.see(number, latest, method)
     outcome.unreviewed, outcome.unlogged_samples = None, []
     rig.mark_logs()
-    if rig.checkpoint_is_due():
-        rig.checkpoint(course.state())
+    if keeper.checkpoint_is_due():
+        keeper.checkpoint(course.state())
 
 
 def _evaluate(course: Course, rig: Rig, *, may_be_final: bool) -> Figures:
@@ -114,7 +115,7 @@ def _headline(figures: Figures) -> str:
 
 
 @contextmanager
-def _keeping_the_work(course: Course, rig: Rig) -> Iterator[None]:
+def _keeping_the_work(course: Course, rig: Rig, keeper: Keeper) -> Iterator[None]:
     try:
         yield
     except PreftuneError as error:
@@ -127,10 +128,10 @@ def _keeping_the_work(course: Course, rig: Rig) -> Iterator[None]:
         kept = ""
         # A process that runs out of memory cannot save without the others, nor DeepSpeed in mid-pass.
         stuck = isinstance(error, OutOfMemory) and (rig.team.size > 1 or rig.engine.scorer.in_step)
-        if done and not rig.failed_to_save and not stuck:
+        if done and not keeper.failed_to_save and not stuck:
             try:
                 what = "The weights so far are" if rig.learner.mid_step else "The run so far is"
-                kept = f" {what} in {rig.checkpoint(course.state())}."
+                kept = f" {what} in {keeper.checkpoint(course.state())}."
             except CannotWrite as second:
                 kept = f" Saving failed too: {second.problem} {second.remedy}"
         again = " Then add --resume." if done and isinstance(error, RewardFailed | CannotWrite) else ""

@@ -19,6 +19,7 @@ from preftune.training import loop, signals
 from preftune.training.checkpoints.resuming import starting
 from preftune.training.dry_run import dry_run, spare_the_model
 from preftune.training.folder import REPORT_FILE, SUMMARY_FILE, Run, RunFolder
+from preftune.training.keeper import Keeper
 from preftune.training.offline import OfflineSyllabus
 from preftune.training.online import OnlineSyllabus
 from preftune.training.runtime import as_launched
@@ -52,8 +53,9 @@ def run(method: Method, train: Split, held_out: Split | None, folder: RunFolder)
             result = _as_it_ended(method, setup)
         else:
             with syllabus.begun(start) as (rig, course), signals.deferred() as caught:
-                loop.train(course, rig, caught, evaluating=bool(held_out_items))
-                result = rig.save(account | course.account())
+                keeper = Keeper(rig)
+                loop.train(course, rig, keeper, caught, evaluating=bool(held_out_items))
+                result = keeper.save(account | course.account())
             if number := max(setup.team.gather(caught.caught)):  # it came in the last step
                 say("stopped", f"the run has finished, and is saved in {folder.path}")
                 signals.obey(number)

@@ -20,6 +20,7 @@ from preftune.rewards.panel import Rewards
 from preftune.team import Team
 from preftune.training.checkpoints.resuming import Start, starting
 from preftune.training.folder import SUMMARY_FILE, Run, RunFolder
+from preftune.training.keeper import Keeper
 from preftune.training.plan import Plan
 from preftune.training.reinforcer import Reinforcer
 from preftune.training.rig import Rig
@@ -40,7 +41,7 @@ class Stepwise:
             _require_nothing_newer(folder, start)
             reference = start.checked(setup.load_named_reference(method))
             self.rig = stack.enter_context(closing(Rig(setup, method, Plan(method, rows=1), start)))
-            self._reinforcer = Reinforcer(self.rig, method, reference)
+            self._reinforcer, self._keeper = Reinforcer(self.rig, method, reference), Keeper(self.rig)
             self.close = stack.pop_all().close
         blueprint, self._budget = setup.blueprint, self._reinforcer.writer().budgets[-1]
         untemplated = blueprint.origin.family == "decoder" and not blueprint.tokenizer.chat_template
@@ -84,17 +85,21 @@ class Stepwise:
         self.rig.log_samples(number, "train", step.samples)
         self.rig.log(figures)
         self.rig.mark_logs()
-        if self.rig.checkpoint_is_due():
+        if self._keeper.checkpoint_is_due():
             self._checkpoint()
         return figures
 
     def save(self) -> Run:
         if self._method.resume and self._outcome.steps:
             self._checkpoint()
-        return self.rig.save({"rows": self._intake.account(), "eval_rows": None} | self._reinforcer.account())
+        return self._keeper.save(
+            {"rows": self._intake.account(), "eval_rows": None} | self._reinforcer.account()
+        )
 
     def _checkpoint(self) -> None:
-        self.rig.checkpoint(self._reinforcer.state() | {"asked": self._asked, "rows": self._intake.account()})
+        self._keeper.checkpoint(
+            self._reinforcer.state() | {"asked": self._asked, "rows": self._intake.account()}
+        )
 
     @contextmanager
     def _working(self) -> Iterator[None]:

@@ -91,9 +91,8 @@ class Zero(Engine):
         self._pending = self._refusing = False
         fresh = not any(self._optimizer.state.values())
         self._wrapped.step()
-        if (
-            fresh and not self._hollow
-        ):  # it maps the state to the weights too early, after the first group's step
+        # It maps the state to the weights too early, after the first group's step.
+        if fresh and not self._hollow:
             self._wrapped.optimizer._hp_optimizer_states_linked = False
             self._wrapped.optimizer._lazy_init_hp_params_optimizer_state()
         return math.nan if self._refusing else float(self._wrapped.get_global_grad_norm())
