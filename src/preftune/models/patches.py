@@ -1,7 +1,7 @@
 """Changes to a model that last for one run. A model that was passed in is handed back as it came."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -70,10 +70,13 @@ def dropout(model: nn.Module, seed: int, *, everywhere: bool, in_adapter: bool) 
 
     Otherwise the model stays in evaluation mode, the one switch that every form of dropout obeys.
     """
+    if not everywhere and not in_adapter:
+        yield
+        return
     for name, module in model.named_modules():
-        module.training = everywhere or (in_adapter and ".lora_dropout" in name)
+        module.training = everywhere or ".lora_dropout" in name
     try:
-        with _seeded(seed) if everywhere or in_adapter else nullcontext():
+        with _seeded(seed):
             yield
     finally:
         model.eval()

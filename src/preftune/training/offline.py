@@ -1,7 +1,7 @@
 """Training on rows that bring their own answers."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -53,7 +53,8 @@ class OfflineSyllabus(Syllabus):
                 with rig.engaged():
                     reference = Reference(*self._scored_by(rig.engine.scorer, clock), is_the_model=True)
             rig.outcome.seconds += clock.seconds
-            yield rig, OfflineCourse(rig, self.items, self.held_out, reference, exam)
+            with closing(OfflineCourse(rig, self.items, self.held_out, reference, exam)) as course:
+                yield rig, course
 
     def _scored_by(self, reference: Scorer, clock: Outcome) -> tuple[Tensor, Tensor | None]:
         seen = self.plan.rows_seen()
@@ -94,6 +95,12 @@ class OfflineCourse:
         )
         known = reference.held_out if reference and reference.is_the_model else None
         self._first_scores: Tensor | None = rig.resumed.get("first_scores", known)
+        # Engaging visits every module, which short rows would feel in each update. Only writing ends it.
+        self._engagement = ExitStack()
+        self._engagement.enter_context(rig.engaged())
+
+    def close(self) -> None:
+        self._engagement.close()
 
     def state(self) -> dict[str, Any]:
         return {"reference": self._reference, "first_scores": self._first_scores}
@@ -112,16 +119,14 @@ class OfflineCourse:
             batch = batch_of(part, scores.totals.view(len(part), -1), own)
             return method.losses(replace(batch, aside=aside))
 
-        with self._rig.engaged():
-            aside = self._aside(items, reference)
-            tally = learner.backward(items, losses)
+        aside = self._aside(items, reference)
+        tally = learner.backward(items, losses)
         return Step(tally, sum(item.tree.size for item in items), learner.apply(items))
 
     def evaluate(self, number: int, *, may_be_final: bool) -> Figures:
         rig, scores = self._rig, self._first_scores
         if number or scores is None:
-            with rig.engaged():
-                scores = score_all(rig.engine.scorer, self._held_out, "evaluating")
+            scores = score_all(rig.engine.scorer, self._held_out, "evaluating")
         if self._first_scores is None:
             self._first_scores = scores
         measured = self._measured(scores)
@@ -143,7 +148,9 @@ class OfflineCourse:
         if number and not may_be_final and not method.predict_with_generate:
             return {}
         rig.engine.gather()
+        self._engagement.close()
         answers = self._exam.sit(rig.model, rig.scorer.compute)
+        self._engagement.enter_context(rig.engaged())
         rig.log_samples(number, "eval", [answer.as_dict() for answer in answers[: method.logged_samples]])
         return grade(answers) if method.predict_with_generate else {}
 

@@ -4,6 +4,7 @@ import math
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -36,7 +37,7 @@ class Engine:
             warnings.filterwarnings("ignore", ".*broadcast_buffers")  # accelerate passes it in any case
             self._wrapped = self._accelerator.prepare_model(self.scorer)
 
-    @property
+    @cached_property
     def _trained(self) -> dict[str, nn.Parameter]:
         return {
             name: parameter for name, parameter in self.scorer.named_parameters() if parameter.requires_grad

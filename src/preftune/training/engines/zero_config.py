@@ -28,7 +28,7 @@ def read_settings(options: TrainOptions) -> dict[str, Any]:
             f"cannot read --deepspeed {quote(options.deepspeed)}: {lack}.",
             'Give a JSON file such as {"zero_optimization": {"stage": 2}}.',
         ) from None
-    if stage not in (1, 2, 3):
+    if type(stage) is not int or stage not in (1, 2, 3):
         raise PreftuneError(
             f"--deepspeed has the ZeRO stage {quote(stage)}.", "Use 1, 2 or 3, or remove --deepspeed."
         )
