@@ -33,4 +33,4 @@ benchmark: setup
 lock:
 	$(PYTHON) -m venv --clear build/lock
 	build/lock/bin/python -m pip install --quiet "$$(grep ^torch== requirements.lock)" ".[dev]"
-	build/lock/bin/python -m pip freeze --exclude preftune | sed 's/+.*//' | grep -Ev '^(nvidia-|cuda-|triton)' > requirements.lock
+	build/lock/bin/python -m pip freeze --exclude preftune | sed 's/+.*//; /^deepspeed/s/$$/; sys_platform == "linux"/' | grep -Ev '^(nvidia-|cuda-|triton)' > requirements.lock

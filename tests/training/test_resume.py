@@ -88,6 +88,27 @@ def test_r7_whatever_else_has_a_state_is_resumed(run, method, options):
     assert_identical("broken", "whole")
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"fp16": True},
+        {"optim": "paged_adamw_8bit"},
+        {"use_peft": True, "load_in_4bit": True},
+        {"use_peft": True, "load_in_8bit": True},
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("method", ["dpo", "ppo"])
+def test_on_a_gpu_it_resumes_up_to_rounding_and_exports(run, method, options):
+    whole = run(method, "whole", save_steps=2, **options)
+    resumed = run(method, rewound(shutil.copytree("whole", "broken"), step=4), resume=True, **options)
+    assert resumed.summary["device"] == "cuda"
+    assert oracle.metrics(resumed)[4]["loss"] == pytest.approx(oracle.metrics(whole)[4]["loss"], abs=1e-3)
+    exported = preftune.export(model="broken")
+    assert exported["largest_change"] < 0.02 * exported["mean_size"]
+
+
 def test_deepspeed_in_one_process_leaves_no_trace_for_the_next_run(run, monkeypatch):
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")  # for ninja
     options = {"save_steps": 2, "adam_epsilon": 1e-4, "max_grad_norm": 0}
