@@ -106,6 +106,16 @@ def test_a_judge_stays_one_and_half_precision_shows_its_cost(train, model_of):
     assert hasattr(run.model, "peft_config")
 
 
+def test_rows_that_do_not_fit_the_model_are_refused(train, model_of):
+    with pytest.raises(PreftuneError, match="no chat template"):
+        preftune.export(model=model_of("gpt2"), data=[{"messages": tiny.turns("Hi", "Hello")}])
+    rows = [row | {"lang": "fra_Latn"} for row in PAIRS]
+    folder = train("sft", model_of("m2m_100"), rows, src_lang="{lang}", **LORA).output_dir
+    with pytest.raises(PreftuneError, match="Give --data"):
+        preftune.export(model=folder)
+    assert preftune.export(model=folder, data=rows)["largest_change"] < 1e-3
+
+
 def test_nothing_is_overwritten(train, model_of):
     run = train("sft", model_of("gpt2"), **LORA)
     with pytest.raises(PreftuneError, match="already exists"):

@@ -92,10 +92,8 @@ class PairMaker:
             if reason := self._objection(better, worse):
                 self._ledger.drop(example.row, reason)
                 continue
-            self._made, self._unfinished = (
-                self._made + 1,
-                self._unfinished + (not (better["finished"] and worse["finished"])),
-            )
+            self._made += 1
+            self._unfinished += not (better["finished"] and worse["finished"])
             rows.append(
                 self._row(example, (better, worse), work["scorers"]) | self._carried(example.row, feeding)
             )

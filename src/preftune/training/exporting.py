@@ -18,9 +18,10 @@ from preftune.models.adapters import merged
 from preftune.models.blueprint import Blueprint
 from preftune.models.devices import choose_compute
 from preftune.models.loading import load_trained
-from preftune.models.locating import locate
+from preftune.models.locating import locate, locate_model
 from preftune.models.origin import unwrap
 from preftune.models.record import Record, saved_columns
+from preftune.models.tokenizer import load_tokenizer
 from preftune.options.exporting import ExportOptions
 from preftune.training.card import exported_card
 from preftune.training.checkpoints.disk import write_folder
@@ -36,7 +37,9 @@ _PROBES = [
 def export(options: ExportOptions, target: Path) -> dict[str, Any]:
     """Both sides are scored in float32, so that only the weights differ."""
     exact = replace(options, dtype="float32", bf16=False, fp16=False)
-    subject = Subject.of(exact, _rows(exact))
+    split = _rows(exact)
+    _require_fitting(split, exact)
+    subject = Subject.of(exact, split)
     blueprint, origin = subject.blueprint, subject.blueprint.origin
     if options.merge_into and not blueprint.quantization:
         raise PreftuneError(
@@ -90,6 +93,28 @@ def _rows(options: ExportOptions) -> Split:
     split = inference_split(options, kinds, saved_columns(options.model, options.model_revision))
     split.limit(options.max_eval_rows, seed=0)
     return split
+
+
+def _require_fitting(split: Split, options: ExportOptions) -> None:
+    """The rows are only to measure with. Messages would add ChatML to a model that has no template."""
+    origin = locate_model(options)
+    if (
+        options.data is None
+        and origin.record
+        and (needed := origin.record.feeding.language_columns)
+        and not options.src_lang
+    ):
+        raise PreftuneError(
+            f"{origin.name} takes its language from the column {needed[0]}.", "Give --data with such rows."
+        )
+    if (
+        list in split.forms
+        and origin.family == "decoder"
+        and not load_tokenizer(origin, options.tokenizer).chat_template
+    ):
+        raise PreftuneError(
+            f"{origin.name} has no chat template, and --data has messages.", "Give rows of plain text."
+        )
 
 
 def _whole(blueprint: Blueprint, options: ExportOptions) -> Any:
