@@ -37,7 +37,7 @@ def steps_in(folder):
 @pytest.mark.parametrize("round_", range(ROUNDS_OF_KILLS))
 @pytest.mark.parametrize("method", METHODS)
 def test_r7_a_run_that_is_killed_ends_as_if_it_had_not_been(model_of, record_property, method, round_):
-    """Once at a moment by the clock, and once within a save. The same command is run each time."""
+    """Once within a save, and once at a moment by the clock. The same command is run each time."""
     draw = random.Random(f"{method} {round_}")
     family = draw.choice(["distilbert", "llama"] if method == "reward" else ["gpt2", "flan-t5"])
     options = settings_of(
@@ -53,13 +53,11 @@ def test_r7_a_run_that_is_killed_ends_as_if_it_had_not_been(model_of, record_pro
     assert in_a_process(method, options | {"output_dir": "whole"}) == 0
     seconds, events = json.loads(Path("whole.json").read_text())
     deaths = [
-        {"after_seconds": draw.uniform(0.1, 0.5) * seconds},
         {"at_event": draw.randrange(1, events // 3)},
+        {"after_seconds": draw.uniform(0.1, 0.6) * seconds},
     ]
-    codes = [
-        in_a_process(method, options | {"output_dir": "broken"}, **death) for death in draw.sample(deaths, 2)
-    ]
-    assert sorted(codes) in ([-signal.SIGKILL] * 2, [-signal.SIGKILL, 0])  # the second may come too late
+    codes = [in_a_process(method, options | {"output_dir": "broken"}, **death) for death in deaths]
+    assert codes in ([-signal.SIGKILL] * 2, [-signal.SIGKILL, 0])  # the second may come too late
     record_property("kills", codes.count(-signal.SIGKILL))
     assert in_a_process(method, options | {"output_dir": "broken"}) == 0
     assert_identical("broken", "whole")
