@@ -1,5 +1,6 @@
 """An online run whose loop is the caller's."""
 
+import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from operator import index
@@ -43,6 +44,7 @@ class Stepwise:
             self.rig = stack.enter_context(closing(Rig(setup, method, Plan(method, rows=1), start)))
             self._reinforcer, self._keeper = Reinforcer(self.rig, method, reference), Keeper(self.rig)
             self.close = stack.pop_all().close
+        weakref.finalize(self, folder.unlock)  # one that is never closed lets go before the interpreter ends
         blueprint, self._budget = setup.blueprint, self._reinforcer.writer().budgets[-1]
         untemplated = blueprint.origin.family == "decoder" and not blueprint.tokenizer.chat_template
         self._intake = Intake(blueprint.feeder, self._budget, needs_template=untemplated)
