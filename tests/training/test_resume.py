@@ -114,6 +114,7 @@ def test_deepspeed_in_one_process_leaves_no_trace_for_the_next_run(run, monkeypa
         zero = {"zero_optimization": {"stage": stage, "offload_optimizer": {"device": "cpu"}}}
         run("dpo", f"zero-{stage}", deepspeed=zero, **options)
     assert ("LOCAL_RANK" in os.environ, torch.distributed.is_initialized()) == (False, False)
+    assert torch.nn.functional.linear is torch._C._nn.linear
     run("dpo", "plain", **options)
     for stage in (2, 3):
         torch.testing.assert_close(weights_of(f"zero-{stage}"), weights_of("plain"), atol=2e-5, rtol=1e-3)

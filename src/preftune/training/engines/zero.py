@@ -28,6 +28,8 @@ class Zero(Engine):
         with ExitStack() as stack:
             if not torch.distributed.is_initialized():  # alone, it can still offload
                 stack.enter_context(_group_of_one(self.scorer.compute.device))
+            # ZeRO 3 replaces it for the whole process, by one that rounds differently under autocast.
+            stack.callback(setattr, nn.functional, "linear", nn.functional.linear)
             self._initialize()
             self._leave = stack.pop_all().close
 
