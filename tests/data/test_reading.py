@@ -145,6 +145,15 @@ def test_a_test_split_is_used_only_when_named(tmp_path):
         splits("set", dataset_test_split="dev")
 
 
+def test_numbered_files_are_one_split_unless_one_is_named(tmp_path):
+    (tmp_path / "set").mkdir()
+    for name in ("train1", "train2", "valid1", "valid2"):
+        write_rows(tmp_path / "set" / f"{name}.jsonl", [{"text": name}])
+    for named, held_out in ((None, ["valid1", "valid2"]), ("valid1", ["valid1"])):
+        texts = [[e.completion for e in split.examples] for split in splits("set", dataset_test_split=named)]
+        assert texts == [["train1", "train2"], held_out]
+
+
 def test_whole_prompts_are_held_out_from_200_rows_up():
     rows = [{"prompt": f"p{n // 2}", "completion": f"c{n}", "thread": n // 20} for n in range(200)]
     assert splits(rows[:199])[1] is None

@@ -4,7 +4,7 @@ import glob
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,7 @@ from preftune.errors import PreftuneError, first_line
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _FILE_NAME = re.compile(r"\.(jsonl?|ndjson|[ct]sv|parquet|gz|txt|xlsx?|arrow)$", re.IGNORECASE)
-_SPLIT_WORD = re.compile(r"(?<![a-z])(train(?:ing)?|valid[a-z]*|val|dev|eval|test)(?![a-z])")
+_SPLIT_WORD = re.compile(r"(?<![a-z])(train(?:ing)?|valid[a-z]*|val|dev|eval|test)(?![a-z])(\d*)")
 _UNNAMED = "data"
 
 
@@ -36,6 +36,12 @@ class Part:
 class Source:
     name: str
     splits: dict[str, Part]
+    numbered: dict[str, Part] = field(default_factory=dict)
+    """Such as valid1 and valid2. They may be shards, so each is within a split, and alone only if named."""
+
+    @property
+    def choices(self) -> dict[str, Part]:
+        return self.splits | self.numbered
 
     @property
     def only_split(self) -> str | None:
@@ -51,10 +57,12 @@ class Source:
 
     def part(self, split: str | None, flag: str) -> Part:
         """`flag` is the option that chooses the split."""
-        if split is None or split not in self.splits:
+        if split is None or split not in self.choices:
             problem = f"has no split named {split}" if split else "does not say which split to use"
-            raise PreftuneError(f"{self.name} {problem}.", f"Set {flag} to one of: {', '.join(self.splits)}.")
-        return self.splits[split]
+            raise PreftuneError(
+                f"{self.name} {problem}.", f"Set {flag} to one of: {', '.join(self.choices)}."
+            )
+        return self.choices[split]
 
 
 def names_several(data: Any) -> bool:
@@ -143,6 +151,7 @@ def _from_folder(folder: Path) -> Source:
                 f"cannot read {folder}: {first_line(error)}.", "Write it again with save_to_disk."
             ) from None
     splits: dict[str, list[Path]] = {}
+    numbered: dict[str, list[Path]] = {}
     for path in _data_files(folder):
         # A folder's name counts before the file's, and within a name the last such word.
         words = [
@@ -150,14 +159,17 @@ def _from_folder(folder: Path) -> Source:
             for part in path.relative_to(folder).parts
             if (found := _SPLIT_WORD.findall(part.lower()))
         ]
-        splits.setdefault(words[0] if words else _UNNAMED, []).append(path)
+        word, number = words[0] if words else (_UNNAMED, "")
+        splits.setdefault(word, []).append(path)
+        if number:
+            numbered.setdefault(word + number, []).append(path)
     if not splits:
         raise PreftuneError(
             f"{folder} holds no data files.", "Put JSON Lines, JSON, CSV or Parquet files in it."
         )
     if _UNNAMED in splits and len(splits) > 1:
         say("warning", f"not read, as their names give no split: {', '.join(map(str, splits.pop(_UNNAMED)))}")
-    return _from_files(str(folder), splits)
+    return replace(_from_files(str(folder), splits), numbered=_from_files(str(folder), numbered).splits)
 
 
 def _data_files(folder: Path) -> list[Path]:

@@ -66,7 +66,7 @@ def training_splits(
     if options.eval_data is not None:
         others = _parts(open_sources(options.eval_data), name, "--dataset_test_split", held_out=True)
     elif name:
-        others = _parts([s for s in sources if name in s.splits] or sources, name, "--dataset_test_split")
+        others = _parts([s for s in sources if name in s.choices] or sources, name, "--dataset_test_split")
         if any(other in parts for other in others):
             say("warning", f"the split {name} is both trained and evaluated on")
     else:
