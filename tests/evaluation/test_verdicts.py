@@ -77,6 +77,15 @@ def test_both_answers_getting_less_likely(chosen, expected):
     )
 
 
+@pytest.mark.parametrize(("chosen", "doubted"), [(-0.5, True), (0.1, False)])
+def test_better_ranking_is_not_passed_off_as_better_writing_when_both_answers_sank(chosen, doubted):
+    after = {"n": 99, "accuracy": 0.8, "gain_interval": [0.2, 0.4], "chosen_reward": chosen}
+    run = history("dpo", {"accuracy": 0.5}, after | {"rejected_reward": -2}, options={"beta": 0.1})
+    verdict = verdicts.on_run(run)
+    assert verdict.outcome == "better"
+    assert ("may write worse" in verdict.text) == doubted
+
+
 @pytest.mark.parametrize(
     ("kl", "target", "runaway"), [(6, None, False), (40, None, True), (7, 6, False), (14, 6, True)]
 )

@@ -87,7 +87,7 @@ def of_comparison(figures: Figures) -> Iterator[str]:
 def of_run(run: History) -> Iterator[str]:
     if run.after:
         yield from of_evaluation(run.after)
-    for check in (_reward_from_length, _runaway_kl) if run.is_online else (_both_less_likely, _overfitting):
+    for check in (_reward_from_length, _runaway_kl) if run.is_online else (both_less_likely, _overfitting):
         yield from check(run)
 
 
@@ -101,7 +101,7 @@ def _position(share_a: float | None, pairs: int) -> Iterator[str]:
         )
 
 
-def _both_less_likely(run: History) -> Iterator[str]:
+def both_less_likely(run: History) -> Iterator[str]:
     names, beta = ("chosen_reward", "rejected_reward"), run.options.get("beta")
     if run.method == "kto":
         names = ("good_reward", "bad_reward")

@@ -4,6 +4,7 @@ from typing import Literal, NamedTuple
 
 from preftune.console import count
 from preftune.evaluation.history import History
+from preftune.evaluation.symptoms import both_less_likely
 from preftune.evaluation.text import LINES, headline_of, pairs_in
 from preftune.kinds import Figures
 
@@ -79,9 +80,11 @@ def on_run(run: History) -> Verdict:
             opening = "Better than chance, but no difference from the start shown at this sample size"
     low, high = (f"{100 * end:+.1f}" if name == "accuracy" else f"{end:+.3f}" for end in interval)
     unit = " points" if name == "accuracy" else ""
-    length = _on_length(after) if name == "accuracy" and opening.startswith("Better") else ""
+    caveats = _on_length(after) if name == "accuracy" and opening.startswith("Better") else ""
+    if outcome == "better" and any(both_less_likely(run)):
+        caveats += " It ranks better, but may write worse: check with `preftune compare`."
     return Verdict(
-        outcome, f"{opening}: {change} (95% interval of the change {low} to {high}{unit}).{length}"
+        outcome, f"{opening}: {change} (95% interval of the change {low} to {high}{unit}).{caveats}"
     )
 
 
