@@ -6,6 +6,7 @@ import math
 import shutil
 import weakref
 from pathlib import Path
+from unittest.mock import Mock
 
 import peft
 import pytest
@@ -142,6 +143,16 @@ def test_ref_model_names_another_reference(train, model_of, family):
     assert oracle.metrics(run)[0]["loss"] == expected
     assert run.summary["eval"]["before"]["loss"] == expected
     assert preftune.eval(model=run.output_dir, data=PAIRS)["ties"] == 0
+
+
+@pytest.mark.parametrize(("command", "family"), [("kto", "llama"), ("orpo", "mt5"), ("dpo", "mt5")])
+def test_a_run_with_an_adapter_loads_one_model_once(train, model_of, monkeypatch, command, family):
+    load = Mock(wraps=loading._from_pretrained)
+    monkeypatch.setattr(loading, "_from_pretrained", load)
+    first = train(command, model_of(family), use_peft=True, eval_data=PAIRS)
+    assert load.call_count == 1
+    train(command, first.output_dir, eval_data=PAIRS)
+    assert load.call_count == 2
 
 
 def test_the_reference_has_left_memory_when_the_policy_comes(train, model_of, monkeypatch):

@@ -199,6 +199,12 @@ def test_an_adapter_is_continued_and_is_its_own_reference(train, model_of):
         train("sft", first.output_dir, CHATS)
 
 
+@pytest.mark.parametrize("attention", ["eager", "sdpa"])
+def test_the_model_gets_the_attention_that_was_asked_for(train, model_of, attention):
+    run = train("kto", model_of("llama"), attn_implementation=attention, fast_path=False)
+    assert run.model.config._attn_implementation == attention
+
+
 def test_remote_code_runs_only_when_asked_for(train, tmp_path):
     folder = Path(tiny.save_model(tmp_path / "custom", "llama"))
     (folder / "custom.py").write_text(
