@@ -58,7 +58,7 @@ def test_r3_r4_replies_have_the_models_log_probability_and_stop_at_an_end(model_
     )
     for prompt, written in ((p, w) for p, group in zip(PROMPTS, replies, strict=True) for w in group):
         expected, _ = reply_terms(sampler.model, tokenizer, prompt, written.ids, temperature=0.7)
-        assert written.log_prob == pytest.approx(expected.sum().item(), rel=1e-4)
+        assert written.drawn.log_prob == pytest.approx(expected.sum().item(), rel=1e-4)
         assert not set(written.ids[:-1]) & set(sampler.end_ids)
         assert written.ids[-1] in sampler.end_ids or len(written.ids) == 10
     assert len({len(written.ids) for group in replies for written in group}) > 2
@@ -83,7 +83,7 @@ def test_token_frequencies_match_the_probabilities(model_of, shape):
     chi_square = ((counts - draws * expected)[possible] ** 2 / (draws * expected[possible])).sum()
     freedom = possible.sum() - 1
     assert chi_square < freedom + 5 * (2 * freedom) ** 0.5
-    assert replies[0].log_prob == pytest.approx(np.log(expected[replies[0].ids[0]]), rel=1e-4)
+    assert replies[0].drawn.log_prob == pytest.approx(np.log(expected[replies[0].ids[0]]), rel=1e-4)
 
 
 @pytest.mark.parametrize("family", ["llama", "t5"])

@@ -81,7 +81,9 @@ def test_r3_the_sampler_and_the_scorer_agree_and_the_first_kl_is_0(online, tmp_p
     )
     run = online("grpo", "m", temperature=0.7, max_steps=2)
     for samples, rollout in seen:
-        assert [s.log_prob for s in samples] == pytest.approx(rollout.log_probs.sum(1).tolist(), rel=1e-4)
+        assert [s.drawn.log_prob for s in samples] == pytest.approx(
+            rollout.log_probs.sum(1).tolist(), rel=1e-4
+        )
     first, second = oracle.metrics(run)
     assert (first["kl"], first["clip_fraction"]) == (0, 0)
     assert second["kl"] != 0

@@ -4,13 +4,13 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.pytorch_utils import Conv1D
 
 from preftune.models.devices import Compute, gpu_memory
 from preftune.models.fast.families import why_not_fast
 from preftune.models.fast.head import kept_logits
 from preftune.models.loading.origin import unwrap
+from preftune.models.patches import find_layers
 from preftune.models.writing.sampling import PASSES_IN_THE_CACHE
 from preftune.options.common import ModelOptions
 
@@ -53,7 +53,7 @@ def free_memory(device: torch.device) -> int:
 def bytes_per_token(model: Any, options: ModelOptions, *, training: bool) -> int:
     """What a pass holds is roughly what goes into its linear layers and what comes out."""
     config = model.config.get_text_config()
-    layers = [m for m in model.modules() if isinstance(m, GradientCheckpointingLayer)] or [model]
+    layers = find_layers(model) or [model]
     heads = getattr(config, "num_attention_heads", 1)
     soft_capped = bool(getattr(config, "attn_logit_softcapping", None))  # then its attention is spelt out
     attention = soft_capped * 2 * heads * (getattr(options, "max_length", None) or _USUAL_LENGTH)

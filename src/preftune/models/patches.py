@@ -71,12 +71,16 @@ def compiled(model: Any) -> Iterator[None]:
         yield
 
 
-def layers_of(model: Any, option: str) -> list[nn.Module]:
-    """Its transformer blocks, which `option` needs."""
+def find_layers(model: Any) -> list[nn.Module]:
+    """Its transformer blocks, if it says which they are."""
     names = set(getattr(model, "_no_split_modules", None) or ())
     layers = [m for m in model.modules() if isinstance(m, GradientCheckpointingLayer)]
-    layers = layers or [m for m in model.modules() if names & {kind.__name__ for kind in type(m).__mro__}]
-    if not layers:
+    return layers or [m for m in model.modules() if names & {kind.__name__ for kind in type(m).__mro__}]
+
+
+def layers_of(model: Any, option: str) -> list[nn.Module]:
+    """The same, for an `option` that cannot do without them."""
+    if not (layers := find_layers(model)):
         raise PreftuneError(
             "the model does not say which of its modules are layers.", f"Do without {option}."
         )

@@ -33,6 +33,10 @@ class Drawn(NamedTuple):
     values: list[float]
     """Zeros, unless the sampler has a value head."""
 
+    @property
+    def log_prob(self) -> float:
+        return sum(self.log_probs)
+
 
 @dataclass(frozen=True)
 class Sample:
@@ -66,10 +70,6 @@ class Sample:
         reply = Reply(text(tags=True))
         reply.prompt, reply.ids, reply.finished = item.example.prompt, ids, ids[-1] in vocabulary.end_ids
         return cls(item, reply, content, text(tags=False), continues, drawn)
-
-    @property
-    def log_prob(self) -> float | None:
-        return None if self.drawn is None else sum(self.drawn.log_probs)
 
     @property
     def example(self) -> Example:

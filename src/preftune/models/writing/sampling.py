@@ -33,10 +33,6 @@ class Written(NamedTuple):
     """Up to and including the end token, unless the budget ran out first."""
     drawn: Drawn | None = None
 
-    @property
-    def log_prob(self) -> float | None:
-        return None if self.drawn is None else sum(self.drawn.log_probs)
-
 
 class Sampler(Protocol):
     def write(self, requests: Sequence[Request]) -> list[list[Written]]: ...

@@ -47,7 +47,7 @@ class Writer:
             for prompt, replies in zip(prompts, self.sampler.write(requests), strict=True)
             for written in replies
         ]
-        if broken := [sample.item for sample in samples if math.isnan(sample.log_prob or 0)]:
+        if broken := [s.item for s in samples if s.drawn and math.isnan(s.drawn.log_prob)]:
             raise NotFinite(
                 f"the model's probabilities are not finite for {name_rows(broken)}.",
                 "Try --dtype float32. If the model was being trained, lower --learning_rate.",
