@@ -11,8 +11,8 @@ batch_size: 64
 mini_batch_size: 32
 num_ppo_epochs: 1
 lam: 1.0
-kl_coef: 0.2
+kl_coef: 0.3
 learning_rate: 5.0e-5
 lr_scheduler_type: linear
-max_steps: 45
+max_steps: 60
 max_eval_rows: 300
