@@ -12,6 +12,7 @@ from preftune.methods.base import Method
 from preftune.models.devices import Compute
 from preftune.models.loading.blueprint import Blueprint
 from preftune.options.sampling import PromptOptions
+from preftune.options.showing import changed
 from preftune.training.rates import default_rate
 
 M = TypeVar("M", bound=Method)
@@ -86,10 +87,7 @@ def absolute(name: str) -> str:
     return str(path.absolute()) if local else name
 
 
-def changed_options(method: Method, recipe: dict[str, Any]) -> str:
+def changed_options(method: Method) -> str:
     """The options that differ from their defaults, one a line."""
-    defaults = {field.name: field.default for field in fields(method)}
-    changed = {
-        name: str(value).replace("\n", "\\n") for name, value in recipe.items() if value != defaults[name]
-    }
-    return "\n".join(f"{name}: {value}" for name, value in changed.items())
+    options = changed(as_recipe(method)[0], type(method))
+    return "\n".join(f"{name}: {value}".replace("\n", "\\n") for name, value in options.items())

@@ -22,7 +22,7 @@ from preftune.options.training import ReferenceOptions
 from preftune.team import Team
 from preftune.training.engines.runtime import check_runtime, join
 from preftune.training.folder import RunFolder
-from preftune.training.recipe import as_recipe, changed_options, resolved
+from preftune.training.recipe import changed_options, resolved
 
 M = TypeVar("M", bound=Method)
 
@@ -55,7 +55,7 @@ class Setup:
             method, self.blueprint, self.columns, choose_compute(method, self.team), self.folder.path
         )
         check_runtime(method, self.blueprint, self.team)
-        say("options", changed_options(method, as_recipe(method)[0]))
+        say("options", changed_options(method))
         return method
 
     def load_named_reference(self, method: Method) -> Scorer | None:

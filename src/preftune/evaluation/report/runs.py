@@ -1,9 +1,8 @@
 """What a page says of each run, and of how several differ."""
 
-import json
 import shlex
 from collections import Counter
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,6 +11,7 @@ from preftune.evaluation import symptoms, verdicts
 from preftune.evaluation.history import History
 from preftune.kinds import Figures
 from preftune.naming import short_name
+from preftune.options.showing import changed, written
 
 _MOST_SAMPLES = 6
 
@@ -40,7 +40,7 @@ def differing_options(runs: dict[str, History]) -> list[list[str]]:
     options = [{"method": run.method} | run.options for run in runs.values()]
     names = [name for name in dict.fromkeys(name for own in options for name in own) if name != "output_dir"]
     differing = [name for name in names if any(own.get(name) != options[0].get(name) for own in options)]
-    return [["", *runs], *([name, *(_written(own.get(name, "")) for own in options)] for name in differing)]
+    return [["", *runs], *([name, *(written(own.get(name, "")) for own in options)] for name in differing)]
 
 
 def matches_of(comparison: Figures) -> list[Card]:
@@ -151,9 +151,8 @@ class Account:
         from preftune.commands import COMMANDS
 
         command = COMMANDS.get(self.run.method)
-        defaults = {field.name: field.default for field in fields(command.options)} if command else {}
-        changed = {name: value for name, value in self.run.options.items() if value != defaults.get(name)}
-        return [["option", "value"], *([name, _written(value)] for name, value in changed.items())]
+        options = changed(self.run.options, command.options if command else None)
+        return [["option", "value"], *map(list, options.items())]
 
     @property
     def circumstances(self) -> str:
@@ -189,7 +188,3 @@ def _facing(*replies: tuple[str, dict[str, Any]]) -> list[Side]:
 
 def _of_the_baseline(row: dict[str, Any]) -> dict[str, Any]:
     return {name: row[f"baseline_{name}"] for name in ("completion", "finished", "reward")}
-
-
-def _written(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
