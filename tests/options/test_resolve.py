@@ -35,6 +35,26 @@ def test_values_and_aliases():
     )
 
 
+@pytest.mark.parametrize(
+    ("recipe", "flags", "expected"),
+    [
+        ("dataset_test_split: test", "--eval_fraction 0.1", (None, None, 0.1, None)),
+        ("dataset_test_split: test", "--eval_fraction 0", (None, "test", 0, None)),
+        ("eval_data: e", "--split_by user", (None, None, None, "user")),
+        ("{eval_fraction: 0.1, split_by: user}", "--eval_data e", ("e", None, None, None)),
+    ],
+)
+def test_a_flag_replaces_a_recipes_way_of_holding_out(tmp_path, recipe, flags, expected):
+    (tmp_path / "r.yaml").write_text(recipe)
+    options = parse(f"--config r.yaml {flags}")
+    assert (
+        options.eval_data,
+        options.dataset_test_split,
+        options.eval_fraction,
+        options.split_by,
+    ) == expected
+
+
 def test_flags_win_over_a_recipe_under_any_spelling(tmp_path):
     (tmp_path / "r.yaml").write_text(
         "model_name_or_path: other\nlearning-rate: 1e-5\nbeta: 0.3\n"

@@ -45,7 +45,11 @@ def resolve(cls: type[T], settings: Iterable[Setting], others: Sequence[type] = 
 
 
 def _over(cls: type, winning: dict[str, Any], others: dict[str, Any]) -> dict[str, Any]:
-    replaced = {name for own in winning for name in options_of(cls)[own].about.replaces}
+    replaced = set[str]()
+    for name, value in winning.items():
+        about = options_of(cls)[name].about
+        is_off = value is None or (isinstance(value, float) and not value)
+        replaced.update(about.replaces, () if is_off else about.excludes)
     return {name: value for name, value in others.items() if name not in replaced} | winning
 
 

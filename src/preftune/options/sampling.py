@@ -80,7 +80,10 @@ class RewardOptions(JudgeOptions, PromptOptions):
     judge: Annotated[ModelSource | None, About("a judge: the reward is the chance that a reply wins")] = None
     reference_column: Annotated[
         str | None,
-        About("the answer that the judge compares each reply with (default: the prompt's other replies)"),
+        About(
+            "the answer that the judge compares each reply with (default: the prompt's other replies, or "
+            "for a single reply the row's own answer)"
+        ),
     ] = None
     reward_weights: Annotated[
         list[float] | None, About("for the models, then the functions, then the judge (default: 1 each)")

@@ -37,6 +37,8 @@ class About:
     """Its values may come straight after the command, without the flag."""
     replaces: tuple[str, ...] = ()
     """Options that say the same thing another way: given as a flag, this one beats them in a recipe."""
+    excludes: tuple[str, ...] = ()
+    """The same, but only if it is given as something other than 0 or None."""
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from preftune.options.schema import About
 from preftune.options.types import DataSource, Location, ModelSource
 from preftune.team import Team
 
+_NAMED_HELD_OUT = ("eval_data", "dataset_test_split")
 PER_DEVICE = ("per_device_train_batch_size", "gradient_accumulation_steps")
 
 Schedule = Literal["linear", "cosine", "constant", "constant_with_warmup", "inverse_sqrt"]
@@ -30,7 +31,10 @@ Optimizer = Literal[
 class SplitOptions:
     """Held-out data"""
 
-    eval_data: Annotated[DataSource | None, About("held-out data, named like --data", several=True)] = None
+    eval_data: Annotated[
+        DataSource | None,
+        About("held-out data, named like --data", several=True, excludes=("eval_fraction", "split_by")),
+    ] = None
     dataset_train_split: Annotated[str | None, About("the split to train on (default: train)")] = None
     dataset_test_split: Annotated[
         str | None, About("the split to evaluate on (default: valid* or dev, if there is one)")
@@ -42,9 +46,12 @@ class SplitOptions:
             "(default: 0.05 from 200 rows up, if there is no other held-out data)",
             at_least=0,
             below=1,
+            excludes=_NAMED_HELD_OUT,
         ),
     ] = None
-    split_by: Annotated[str | None, About("a column whose rows stay on one side of that split")] = None
+    split_by: Annotated[
+        str | None, About("a column whose rows stay on one side of that split", excludes=_NAMED_HELD_OUT)
+    ] = None
     max_eval_rows: Annotated[
         int | None,
         About("evaluate on a random sample of this size", aliases=("max_eval_samples",), at_least=1),

@@ -44,6 +44,10 @@ class Source:
         return self.splits | self.numbered
 
     @property
+    def has_splits(self) -> bool:
+        return _UNNAMED not in self.splits
+
+    @property
     def only_split(self) -> str | None:
         return next(iter(self.splits)) if len(self.splits) == 1 else None
 

@@ -64,7 +64,11 @@ def training_splits(
             "Give one for each.",
         )
     if options.eval_data is not None:
-        others = _parts(open_sources(options.eval_data), name, "--dataset_test_split", held_out=True)
+        given = open_sources(options.eval_data)
+        if name and not any(source.has_splits for source in given):
+            say("note", f"--eval_data has no splits, so all of it is held out, in place of the split {name}")
+            name = None
+        others = _parts(given, name, "--dataset_test_split", held_out=True)
     elif name:
         others = _parts([s for s in sources if name in s.choices] or sources, name, "--dataset_test_split")
         if any(other in parts for other in others):
