@@ -65,6 +65,20 @@ def test_kto_chat_at_full_size(model_of, tmp_path):
     assert (run.output_dir / "adapter_config.json").exists()
 
 
+@pytest.mark.parametrize(
+    ("options", "trained", "held_out"),
+    [
+        ({"eval_fraction": 0.2, "load_best_model_at_end": True}, 4, 1),
+        ({"eval_data": tiny.LABELLED[:3]}, 5, 3),
+        ({"eval_data": {"dev": tiny.LABELLED[:3], "test": tiny.LABELLED[:2]}}, 5, 2),
+    ],
+)
+def test_flags_choose_the_held_out_rows_over_a_recipes_split(train, model_of, options, trained, held_out):
+    data = {"train": tiny.LABELLED, "test": tiny.LABELLED[:4]}
+    run = train("kto", model_of("llama"), data, config="kto-chat", **options)
+    assert (run.summary["rows"]["used"], run.summary["eval_rows"]["used"]) == (trained, held_out)
+
+
 def test_judge_summaries(train, model_of):
     run = train("judge", model_of("flan-t5"), config="judge-summaries-small", eval_data=PAIRS)
     assert run.summary["eval"]["after"]["ranked_by"] == "verdict"
@@ -105,6 +119,9 @@ def test_orpo_detox_in_nine_languages(train):
     rows = run.summary["rows"]
     assert (rows["used"], rows["dropped"], rows["unknown_tokens"]) == (9, {"identical": 1}, {})
     assert run.summary["eval"]["after"]["n"] == 9
+    assert preftune.eval(model=run.output_dir, data="detox", split="test")["chrf"] == pytest.approx(
+        run.summary["eval"]["after"]["chrf"]
+    )
     expected, _ = oracle.log_prob(run.model, tokenizer, "排毒：你现在就给我走开", "请您离开这里")  # noqa: RUF001
     scored = preftune.score(model=run.output_dir, data="detox", split="test")
     assert scored[6]["chosen_score"] == pytest.approx(expected.item(), rel=1e-5)

@@ -33,6 +33,19 @@ def test_any_language_model_can_be_asked_as_a_judge(model_of, family, fast_path)
         assert given_scores == pytest.approx([(first + second) / 2, first, second], abs=1e-5)
 
 
+def test_questions_are_not_padded(model_of):
+    model, tokenizer = oracle.load(model_of("flan-t5"), "Seq2SeqLM")
+    seen = []
+    model.encoder.final_layer_norm.register_forward_hook(lambda *call: seen.append(call[2].shape[:2].numel()))
+    preftune.score(model=model, tokenizer=tokenizer, data=PAIRS, as_="judge", max_length=640)
+    asked = [
+        oracle.QUESTION.format(prompt=row["prompt"], a=row[a], b=row[b])
+        for row in PAIRS
+        for a, b in (("chosen", "rejected"), ("rejected", "chosen"))
+    ]
+    assert seen[-1] == sum(map(len, tokenizer(asked)["input_ids"]))
+
+
 def test_l6_a_judge_that_always_says_a_scores_half(model_of, cli, tmp_path):
     model, tokenizer = oracle.load(model_of("bart"), "Seq2SeqLM")
     model.final_logits_bias[0, tokenizer("A")["input_ids"][1]] += 40

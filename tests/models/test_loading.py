@@ -144,6 +144,19 @@ def test_m6_trained_weights_stay_in_float32(train, model_of, dtype, computed_in,
     assert oracle.metrics(run)[0]["loss"] == pytest.approx(exact, rel=1e-5 if dtype == "auto" else 2e-2)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_m6_a_reward_model_computes_in_the_type_asked_for(train, model_of, dtype):
+    seen = set()
+
+    def watch(module, _, output):
+        if isinstance(module, torch.nn.Linear) and output.requires_grad and module.out_features > 1:
+            seen.add(output.dtype)
+
+    with torch.nn.modules.module.register_module_forward_hook(watch):
+        train("reward", model_of("distilbert"), dtype=dtype)
+    assert seen == {getattr(torch, dtype)}
+
+
 @pytest.mark.parametrize("use_peft", [False, True])
 @pytest.mark.parametrize("family", ["gpt2", "llama"])  # tied and separate output heads
 def test_m8_added_chat_tokens_are_trained_and_saved(train, model_of, family, use_peft):

@@ -28,5 +28,6 @@ lr_scheduler_type: cosine
 warmup_steps: 128
 num_train_epochs: 3
 batch_size: 4
+predict_with_generate: true
 eval_steps: 5000
 save_steps: 5000

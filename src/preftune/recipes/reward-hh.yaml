@@ -10,4 +10,4 @@ learning_rate: 1.41e-5
 disable_dropout: false
 gradient_checkpointing: true
 logging_steps: 10
-eval_steps: 500
+eval_steps: 500  # the test split is large, so not at every log
