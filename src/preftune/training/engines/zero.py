@@ -111,6 +111,8 @@ class Zero(Engine):
 
     def gather(self, *, to_save: bool = False) -> None:
         if self._hollow:
+            # A prefetch that no module used may still be under way, and its weight cannot be gathered.
+            self._wrapped.optimizer.empty_partition_cache()
             self._hollow.fill(_gathered, to_save=to_save)
 
     def close(self) -> None:
