@@ -146,6 +146,15 @@ def test_the_folder_alone_is_enough_to_resume_even_after_it_has_moved(run, cli, 
     assert (code, "has finished" in err, "Better than" in out or "No difference" in out) == (0, True, True)
 
 
+@pytest.fixture
+def interruptible():
+    """A shell's background job starts with SIGINT ignored, and a run respects that."""
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, earlier)
+
+
+@pytest.mark.usefixtures("interruptible")
 @pytest.mark.parametrize(
     ("number", "stop"), [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit)]
 )
