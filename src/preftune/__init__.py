@@ -24,6 +24,7 @@ from preftune.commands.api import (
     reward,
     score,
     sft,
+    sweep,
     train,
 )
 from preftune.errors import PreftuneError, StopTraining
@@ -58,5 +59,6 @@ __all__ = [
     "reward",
     "score",
     "sft",
+    "sweep",
     "train",
 ]

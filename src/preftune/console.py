@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_EVEN_WITHOUT_NOTES = ("warning", "error", "training", "stopping", "resuming")
 
 
 def printable(text: str) -> str:
@@ -41,6 +42,8 @@ class _Settings:
     """For the processes of a run that would only repeat the main one."""
     quiet: bool = False
     """Only warnings and errors."""
+    notes: bool = True
+    """False for the trials of a sweep, which show their progress but would repeat all else."""
     reword: Callable[[str], str] = str
     warned: set[str] | None = None
     """If given, each warning is added to it."""
@@ -76,6 +79,8 @@ def say(label: str, text: str) -> None:
     """Print `label: text`, with further lines indented under the first."""
     settings = _SETTINGS.get()
     if settings.silent or (settings.quiet and label not in ("warning", "error")):
+        return
+    if not settings.notes and (label not in _EVEN_WITHOUT_NOTES or text in (settings.warned or ())):
         return
     if label == "warning" and settings.warned is not None:
         settings.warned.add(text)

@@ -49,6 +49,12 @@ class OutOfMemory(PreftuneError):
     exit_code = 1
 
 
+class NoWinner(PreftuneError):
+    """No trial of a sweep is worth keeping."""
+
+    exit_code = 1
+
+
 class CannotWrite(PreftuneError):
     """The disk is full, or gone. What was on it is unharmed."""
 

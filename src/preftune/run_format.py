@@ -25,6 +25,11 @@ VALUE_HEAD_FILE = "value_head.safetensors"
 REPORT_FILE = "report.html"
 SUMMARY_FILE = "summary.json"
 """Written last, so it marks a run as finished."""
+HELD_OUT_FILE = "preftune_held_out.jsonl"
+TRAINED_ON_FILE = "preftune_trained_on.npy"
+"""These two have names that no file of the user's has, since a run may be written beside its data."""
+SWEEP_FILE = "sweep.json"
+TRIALS = "trials"
 CHECKPOINTS = "checkpoints"
 MERGED_BASE = "base"
 """The folder of the base model that an earlier adapter was merged into."""
@@ -109,6 +114,7 @@ OFFLINE_STATE: Keys = {
     "first_scores": "initial_eval_scores",
     "reference_tokens": "ref_tokens",
     "loss_code": "loss_fingerprint",
+    "first_replies": "initial_completions",
 }
 ONLINE_STATE: Keys = {
     "kl_weight": "kl_coef",
@@ -148,9 +154,11 @@ def read_mapping(path: Path) -> dict[str, Any]:
     return content
 
 
+REPLACED_WEIGHTS = "has other weights than in training"
+"""How a warning says that a model no longer has its recorded fingerprint."""
 TO_REPEAT = "# To repeat this run:"
 """How a run's config.yaml begins."""
-OPTIONS_OF_EARLIER_RUNS = {"sanity_checks": False, "split_column": "none"}
+OPTIONS_OF_EARLIER_RUNS = {"sanity_checks": False, "split_column": "none", "split_clusters": False}
 """For a run whose config.yaml lacks one of these, the value that reads its data as it was read then."""
 
 
@@ -158,6 +166,14 @@ def method_of(recipe: Path) -> str:
     """That of the run which wrote it, as its first line says."""
     named = re.match(rb"#.* preftune (\w+) --config", recipe.read_bytes())
     return named[1].decode() if named else ""
+
+
+def run_folder_of(model: object) -> Path | None:
+    """Of a model that is a run, one of its checkpoints, or the object that a run returned."""
+    name = model if isinstance(model, str) else getattr(model, "name_or_path", "")
+    path = Path(name).expanduser()
+    folder = path.parent.parent if path.parent.name == CHECKPOINTS else path
+    return folder if name and (folder / CONFIG_FILE).is_file() and method_of(folder / CONFIG_FILE) else None
 
 
 def is_a_report(path: Path) -> bool:

@@ -62,12 +62,9 @@ def test_always_a_gets_one_half_and_is_called_out(compare, model_of):
 
 def test_a_scorer_that_only_counts_characters_is_called_out(compare):
     assert compare(reward_function=scorers.characters)["warnings"][0].startswith("The scorer goes by length")
-    assert (
-        compare(reward_function=lambda completions: [ord(f"{text} "[0]) % 7 for text in completions])[
-            "warnings"
-        ]
-        == []
-    )
+    fair = compare(reward_function=lambda completions: [ord(f"{text} "[0]) % 7 for text in completions])
+    (warning,) = fair["warnings"]
+    assert warning.startswith("The budget truncated 98% of the baseline's completions")
 
 
 def test_the_metrics_follow_from_what_generate_writes(compare, model_of):
@@ -121,12 +118,14 @@ def test_another_family_is_compared_without_a_kl(compare, model_of, capsys):
 
 
 def test_better_worse_and_the_scorer_that_it_was_trained_against(compare, train, model_of):
-    settings = {"max_new_tokens": 8, "learning_rate": 2e-2, "max_steps": 12}
+    settings = {"max_new_tokens": 8, "learning_rate": 5e-3, "max_steps": 12}
     run = train("grpo", model_of("llama"), PROMPTS, reward_function=vowels, **settings)
     better = compare(model=run.output_dir, baseline=model_of("llama"), reward_function=vowels)
     worse = compare(baseline=run.output_dir, reward_function=vowels)
     assert (better["outcome"], better["trained_against"]) == ("better", ["vowels"])
-    assert better["warnings"][0].startswith("The model was trained against vowels")
+    assert "40 rows whose prompt it was trained on" in better["warnings"][0]
+    assert better["verdict"].endswith("It was trained on some of these prompts.")
+    assert better["warnings"][1].startswith("The model was trained against vowels")
     assert (worse["outcome"], worse["trained_against"]) == ("worse", [])
 
 
@@ -202,3 +201,54 @@ def test_a_longer_and_better_model_is_not_blamed_on_its_scorer(compare):
 def test_a_reward_model_is_no_baseline(compare, model_of):
     with pytest.raises(PreftuneError, match="cannot generate"):
         compare(baseline=model_of("gpt2", outputs=1), reward_function=vowels)
+
+
+@pytest.mark.parametrize("shape", ["strings", "template", "no prompt", "conversations", "openings"])
+def test_a_run_needs_only_a_scorer(train, model_of, shape):
+    rows = [{"topic": f"thing {n}", "chosen": f" hot {n}", "rejected": f" stop {n}"} for n in range(20)]
+    command, options = "dpo", {"use_peft": True}
+    if shape == "strings":
+        rows = [row | {"prompt": f"Of {row['topic']}:"} for row in rows] * 2
+    elif shape == "template":
+        options = {"prompt_template": "Of {topic}:"}
+    elif shape == "conversations":
+        turns = [[("user", f"Of {row['topic']}:"), ("assistant", "hot")] for row in rows]
+        rows = [{"messages": [{"role": r, "content": c} for r, c in own]} for own in turns]
+        command, options = "sft", {}
+    elif shape == "openings":
+        rows = [{"text": f"Of {row['topic']}: hot and cold"} for row in rows]
+        command, options = "grpo", {"prompt_tokens": 8, "reward_function": vowels, "max_new_tokens": 3}
+    run = train(command, model_of("llama"), rows, eval_fraction=0.25, max_steps=1, **options)
+    budget = {} if shape == "openings" else {"max_new_tokens": 3}
+    metrics = preftune.compare(model=run.output_dir, reward_function=vowels, **budget)
+
+    logged = map(json.loads, (run.output_dir / "samples.jsonl").read_text().splitlines())
+    asked = [sample["prompt"] for sample in metrics["samples"]]
+    assert [line["prompt"] for line in logged if line["split"] == "eval"][:4] == asked[:4]
+    assert (metrics["n"], metrics["baseline"], "overlap" in metrics) == (5, str(model_of("llama")), False)
+    assert metrics["length"] <= 3
+    assert json.loads((run.output_dir / "comparison.json").read_text()) == metrics
+
+
+def test_a_second_comparison_is_kept_beside_the_first_and_a_named_baseline_writes_nothing(train, model_of):
+    folder = train("sft", model_of("llama"), eval_data=tiny.HELD_OUT[:2], max_steps=1).output_dir
+    for options in ({}, {}, {"baseline": model_of("llama")}):
+        preftune.compare(model=folder, reward_function=vowels, max_new_tokens=2, **options)
+    assert sorted(path.name for path in folder.glob("comparison*")) == [
+        "comparison-2.json",
+        "comparison.json",
+    ]
+
+
+def test_what_a_run_cannot_supply_is_asked_for(train, model_of):
+    unevaluated = train("sft", model_of("llama"), max_steps=1).output_dir
+    from_memory = train(
+        "sft", oracle.load(model_of("llama"))[0], eval_data=tiny.HELD_OUT[:2], max_steps=1
+    ).output_dir
+    for model, words in (
+        (model_of("llama"), "`baseline` is missing"),
+        (unevaluated, "has kept no held-out rows"),
+        (from_memory, "began from a model in memory"),
+    ):
+        with pytest.raises(PreftuneError, match=words):
+            preftune.compare(model=model, reward_function=vowels)

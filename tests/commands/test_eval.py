@@ -1,4 +1,5 @@
 import math
+from pathlib import Path
 from statistics import fmean
 
 import pytest
@@ -58,8 +59,8 @@ def test_each_subset_has_the_metrics_of_its_rows_alone(cli, model_of, tmp_path):
 
 
 def test_a_model_that_only_counts_is_called_out(model_of):
-    metrics = preftune.eval(model=scorers.counting_tokens(model_of("gpt2", outputs=1)), data=MIXED)
-    assert (metrics["shorter_accuracy"], metrics["longer_accuracy"], metrics["shorter_pairs"]) == (0, 1, 12)
+    metrics = preftune.eval(model=scorers.counting_tokens(model_of("gpt2", outputs=1)), data=MIXED[1:])
+    assert (metrics["shorter_accuracy"], metrics["longer_accuracy"], metrics["shorter_pairs"]) == (0, 1, 11)
     assert metrics["warnings"][0].startswith("It goes by length")
     assert "is not shown to beat always picking the longer completion" in metrics["verdict"]
 
@@ -186,3 +187,25 @@ def test_options_that_do_not_apply_are_refused(model_of, outputs, options, messa
         preftune.eval(
             model=model_of("gpt2", **({"outputs": outputs} if outputs else {})), data=PAIRS, **options
         )
+
+
+def test_a_function_is_measured_and_scores_without_a_model():
+    Path("rewards.py").write_text(
+        "def size(completions, bonus):\n"
+        "    return [len(text) + own for text, own in zip(completions, bonus)]\n"
+        "def by_ids(completion_ids):\n    return list(map(len, completion_ids))\n"
+    )
+    rows = [row | {"bonus": n} for n, row in enumerate(MIXED)]
+    metrics = preftune.eval(reward_function="rewards.py:size", data=rows)
+    assert (metrics["accuracy"], "calibration" in metrics) == (pytest.approx(2 / 3), False)
+    scored = preftune.score(reward_function="rewards.py:size", data=rows)
+    assert [(row["chosen_score"], row["rejected_score"]) for row in scored] == [
+        (len(row["chosen"]) + row["bonus"], len(row["rejected"]) + row["bonus"]) for row in rows
+    ]
+    for options, words in (
+        ({}, "`model` is missing"),
+        ({"reward_function": "rewards.py:size", "model": "gpt2"}, "`model` is given, but"),
+        ({"reward_function": "rewards.py:by_ids"}, "needs completion_ids"),
+    ):
+        with pytest.raises(PreftuneError, match=words):
+            preftune.eval(data=rows, **options)

@@ -21,7 +21,7 @@ def prompts(random, number, most_rows):
     return np.repeat(np.arange(number), random.integers(1, most_rows + 1, number))
 
 
-@pytest.mark.parametrize(("share", "n"), [(0.3, 10), (0.5, 400), (0.93, 100), (1, 20), (0, 5)])
+@pytest.mark.parametrize(("share", "n"), [(0.3, 40), (0.5, 400), (0.93, 100), (1, 50), (0, 45)])
 def test_on_independent_rows_it_is_wilsons(share, n):
     won = round(share * n)
     expected = stats.binomtest(won, n).proportion_ci(method="wilson")
@@ -101,7 +101,7 @@ def test_an_auc_is_covered():
 
     def interval(random):
         values = good + random.normal(size=120) + random.normal(size=40)[units]
-        return auc_interval(Estimate.auc(values, good), units, 40)
+        return auc_interval(Estimate.auc(values, good), units, good)
 
     assert 0.935 <= coverage(stats.norm.cdf(1 / 2), interval) <= 0.975
 

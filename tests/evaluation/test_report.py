@@ -1,3 +1,4 @@
+import html
 import os
 import re
 import shutil
@@ -12,7 +13,7 @@ import preftune
 from preftune.evaluation.report.charts import Axis
 from tests.support import tiny
 from tests.support.reinforcement import ROWS, vowels
-from tests.support.tiny import PAIRS
+from tests.support.tiny import HELD_OUT, PAIRS, POLITE
 
 pytestmark = pytest.mark.xdist_group("report")
 
@@ -103,8 +104,17 @@ def test_every_run_writes_its_report(train, model_of, command):
         **online,
     )
     page = (run.output_dir / "report.html").read_text()
-    assert run.summary["verdict"].partition(": ")[2] in page
-    assert re.findall("<h2>(.*)</h2>", page) == ["Before and after", "Curves", "Data", "Samples", "Repeat it"]
+    assert run.summary["verdict"] in html.unescape(re.sub("<.*?>", "", page))
+    first = [] if command in ("reward", "judge") else ["Completions"]
+    last = [] if online or command == "sft" else ["Mistakes"]
+    assert re.findall("<h2>(.*)</h2>", page) == [
+        *first,
+        "Before and after",
+        "Curves",
+        "Data",
+        *last,
+        "Repeat it",
+    ]
     assert f"preftune {command} --config {run.output_dir}/config.yaml" in page
     assert online or "also there with the opposite verdict" in page
 
@@ -157,3 +167,40 @@ def test_an_axis_holds_its_values_with_a_few_ticks(values):
     axis = Axis.over(values)
     assert all(0 <= axis.place(value) <= 100 for value in values)
     assert 2 <= len(axis.ticks) <= 7
+
+
+@given(st.lists(st.floats(0, 1).map(lambda x: round(x, 6)), min_size=1, max_size=3))
+def test_an_axis_of_shares_ends_within_0_and_100(values):
+    axis = Axis.over(values, share=True)
+    assert 0 <= axis.low < axis.high <= 1
+    assert all(0 <= axis.place(value) <= 100 for value in values)
+
+
+def headline_of(path):
+    (found,) = re.findall(r'<div class="verdict (.*?)">(.*?)</div>', path.read_text(), re.DOTALL)
+    return found[0], " ".join(html.unescape(re.sub("<.*?>", "", found[1])).split())
+
+
+def test_a_comparison_with_the_start_becomes_the_one_headline(train, model_of):
+    run = train("dpo", model_of("gpt2"), POLITE, eval_data=HELD_OUT, learning_rate=1e-3)
+    assert headline_of(run.report)[0] == "better"
+
+    def indifferent(completions):
+        return [0] * len(completions)
+
+    result = preftune.compare(model=run.output_dir, reward_function=indifferent, max_new_tokens=4)
+    outcome, text = headline_of(run.report)
+    assert (outcome, result["verdict"] in text) == ("no-difference-shown", True)
+    page = run.report.read_text()
+    assert page.index("<h2>Completions") < page.index("held-out accuracy went") < page.index("<h2>Curves")
+
+    train(
+        "dpo",
+        model_of("gpt2"),
+        POLITE,
+        eval_data=HELD_OUT,
+        learning_rate=2e-3,
+        output_dir=run.output_dir,
+        overwrite_output_dir=True,
+    )
+    assert "held-out accuracy went" in headline_of(preftune.report(run.output_dir))[1]

@@ -1,4 +1,5 @@
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -6,13 +7,10 @@ import pytest
 import preftune
 from preftune.evaluation import diagnostics, verdicts
 from preftune.evaluation.history import History
+from preftune.evaluation.ranking import on_runs
 from tests.support import scorers
 from tests.support.reinforcement import ROWS, vowels
-
-POLITE = [
-    {"prompt": f"Item {n}:", "chosen": " hot." + "!" * (n % 3), "rejected": " stop!"} for n in range(30)
-]
-HELD_OUT = [row | {"prompt": row["prompt"].replace("Item", "Thing")} for row in POLITE]
+from tests.support.tiny import HELD_OUT, POLITE
 
 
 def history(method, before=None, after=None, options=None, **curves):
@@ -30,7 +28,7 @@ def found(run):
 
 @pytest.mark.parametrize("command", ["dpo", "kto", "reward", "sft"])
 def test_a_run_that_learns_is_better_and_one_that_does_not_is_not(train, model_of, command):
-    for rate, outcome in ((3e-3, "better"), (0, "no difference shown")):
+    for rate, outcome in ((1e-3 if command == "kto" else 3e-3, "better"), (0, "no difference shown")):
         run = train(
             command,
             model_of("bert" if command == "reward" else "gpt2"),
@@ -133,6 +131,114 @@ def test_a_negligible_or_a_ruinous_learning_rate_is_never_better(train, model_of
     assert ruined["warnings"][0].startswith("It has collapsed")
 
 
+@pytest.mark.parametrize("command", ["ppo", "grpo"])
+def test_nor_is_it_online_where_the_reward_loves_the_ruin(train, model_of, command):
+    settings = {
+        "eval_data": HELD_OUT,
+        "reward_function": vowels,
+        "max_new_tokens": 8,
+        "max_steps": 8,
+        "batch_size": 8,
+    }
+    still, healthy, ruined = (
+        train(command, model_of("llama"), POLITE, learning_rate=rate, **settings).summary
+        for rate in (1e-9, 3e-3, 0.1)
+    )
+    assert (still["outcome"], "has hardly moved" in still["verdict"]) == ("no difference shown", True)
+    assert ("it wins" in healthy["verdict"], "collapsed" in healthy["verdict"]) == (True, False)
+    assert (ruined["outcome"], "it has collapsed" in ruined["verdict"]) == ("worse", True)
+    assert ruined["eval"]["after"]["generated"]["win_rate"] > 0.8
+
+
+def test_eval_does_not_praise_the_ranking_of_such_a_run_either(train, model_of):
+    for rate, finding in ((1e-7, "has hardly moved"), (3, "it has collapsed")):
+        run = train("dpo", model_of("llama"), POLITE, eval_data=HELD_OUT, learning_rate=rate)
+        metrics = preftune.eval(model=run.output_dir, data=HELD_OUT)
+        assert (metrics["outcome"] != "better", finding in metrics["verdict"]) == (True, True)
+
+
+def test_completions_that_degenerate_veto_a_perfect_ranking(train, model_of):
+    summary = train("kto", model_of("gpt2"), POLITE, eval_data=HELD_OUT, learning_rate=3e-3).summary
+    after = summary["eval"]["after"]
+    assert (after["accuracy"], after["good_loss"] < after["good_loss_before"]) == (1, True)
+    assert (summary["outcome"], "repeat themselves" in summary["verdict"]) == ("worse", True)
+
+
+def test_without_a_scorer_the_verdict_gives_the_command_and_the_card_no_path(train, model_of):
+    run = train("dpo", model_of("gpt2"), POLITE, eval_data=HELD_OUT, learning_rate=1e-3)
+    assert run.summary["verdict"].endswith(f"`preftune compare --model {run.output_dir} --judge JUDGE`")
+    assert str(run.output_dir) not in (run.output_dir / "README.md").read_text()
+
+
+@pytest.mark.parametrize(("sign", "outcome"), [(1, "better"), (-1, "worse")])
+def test_with_a_scorer_the_win_rate_is_the_verdict(train, model_of, sign, outcome):
+    def heat(completions, prompts, chosen):
+        assert len(chosen) == len(prompts)
+        return [sign * text.startswith(" hot") for text in completions]
+
+    summary = train(
+        "sft",
+        model_of("gpt2"),
+        POLITE,
+        eval_data=HELD_OUT,
+        learning_rate=3e-3,
+        num_train_epochs=5,
+        reward_function=heat,
+    ).summary
+    generated = summary["eval"]["after"]["generated"]
+    assert (summary["outcome"], generated["n"], generated["win_rate"]) == (outcome, 30, (1 + sign) / 2)
+    assert "by heat, it wins" in summary["verdict"]
+
+
+def test_before_training_it_says_what_the_held_out_rows_can_show(train, model_of, capsys):
+    for held_out, words in (
+        (None, "nothing is held out, so there will be no verdict"),
+        (HELD_OUT[:3] * 9, "27 rows in 3 independent clusters, too few for a verdict"),
+        (HELD_OUT[:25], "25 rows in 25 independent clusters, enough to show a gain of about 28 points"),
+    ):
+        train("reward", model_of("bert"), eval_data=held_out, max_steps=1)
+        assert words in capsys.readouterr().err.partition("model: training")[0]
+
+
+def test_one_held_out_prompt_is_not_taken_for_an_instruction(train, model_of):
+    rows = [{"prompt": f"Item {n % 3}:", "chosen": f" hot {n}", "rejected": f" stop {n}"} for n in range(60)]
+    summary = train("dpo", model_of("gpt2"), rows, eval_fraction=0.2, learning_rate=1e-3).summary
+    assert (summary["eval"]["after"]["n"], summary["outcome"]) == (20, "no difference shown")
+    assert "only 1 independent cluster" in summary["verdict"]
+
+
+def test_a_later_evaluation_names_what_this_run_or_its_start_was_trained_on(train, model_of):
+    first = train("reward", model_of("bert"), POLITE[:20], learning_rate=3e-3).output_dir
+    second = train("reward", first, POLITE[20:], save_steps=1).output_dir
+    shouted = [row | {"prompt": row["prompt"].upper()} for row in POLITE]
+    for model in (second, second / "checkpoints/step-1"):
+        metrics = preftune.eval(model=model, data=shouted)
+        assert (metrics["outcome"], metrics["overlap"]) == ("not measured", {"rows": 30, "prompts": 30})
+        assert "30 rows that it was trained on" in metrics["warnings"][0]
+    assert "overlap" not in preftune.eval(model=second, data=HELD_OUT)
+
+
+def measured(accuracy, digest="same", **more):
+    after = {"n": 400, "accuracy": accuracy, "interval": [accuracy - 0.04, accuracy + 0.04], **more}
+    run = history("dpo", {"accuracy": 0.5}, after | {"gain_interval": [accuracy - 0.54, accuracy - 0.46]})
+    return replace(run, summary=run.summary | {"held_out_digest": digest})
+
+
+@pytest.mark.parametrize(
+    ("other", "opening"),
+    [
+        (measured(0.7), "The best is a"),
+        (measured(0.9), "The best is b"),
+        (measured(0.76), "These runs cannot be told apart"),
+        (measured(0.95, good_loss=9, good_loss_before=2), "The best is a"),
+        (measured(0.95, movement=1e-6), "The best is a"),
+        (measured(0.6, "other rows"), "These runs cannot be ranked"),
+    ],
+)
+def test_of_several_runs_the_best_is_named_only_if_it_is_clear(other, opening):
+    assert on_runs({"a": measured(0.8), "b": other}).text.startswith(opening + ":")
+
+
 def test_a_run_that_begins_at_the_ceiling_is_judged_by_its_margin(train, model_of):
     rows, held_out = (
         [row | {"chosen": " hot hot", "rejected": " STOP!"} for row in own] for own in (POLITE, HELD_OUT)
@@ -157,7 +263,7 @@ def test_a_small_overlap_is_named_in_the_verdict(train, model_of):
         "dpo", model_of("gpt2"), POLITE, eval_data=HELD_OUT + POLITE[:1], learning_rate=3e-3
     ).summary
     assert summary["outcome"] == "better"
-    assert summary["verdict"].endswith("Some of the held-out data was trained on.")
+    assert "Some of the held-out data was trained on." in summary["verdict"]
 
 
 @pytest.mark.parametrize(("use_peft", "named"), [(True, "the base of"), (False, "the reference")])

@@ -67,7 +67,7 @@ def stock(folder):
     tiny.save_model(folder / FLAN_T5, "flan-t5")
     tiny.save_model(folder / "HuggingFaceTB/SmolLM2-135M-Instruct", "llama", tiny.chat_tokenizer(), **long)
     for command, model in (("reward", DISTILBERT), ("judge", FLAN_T5), ("dpo", GPT2)):
-        settings = {"use_peft": command == "dpo", "max_length": 200, "use_cpu": True}
+        settings = {"use_peft": command == "dpo", "max_length": 200, "use_cpu": True, "eval_data": PAIRS}
         getattr(preftune, command)(
             model=folder / model, data=PAIRS, output_dir=folder / "runs" / command, **settings
         )
@@ -117,7 +117,9 @@ def _calls(script):
 
 
 def _run(program, arguments):
-    if program == "preftune":
+    if program == "preftune" and arguments[0] == "sweep":  # it needs more rows, and has tests of its own
+        _resolve(arguments)
+    elif program == "preftune":
         trains = arguments[0] in COMMANDS and COMMANDS[arguments[0]].module == "training"
         short = ["--max_steps", "2"] if trains and "--max_steps" not in arguments else []
         assert main([*arguments, *short]) == 0, arguments

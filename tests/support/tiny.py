@@ -7,6 +7,10 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
+POLITE = [
+    {"prompt": f"Item {n}:", "chosen": " hot." + "!" * (n % 3), "rejected": " stop!"} for n in range(30)
+]
+HELD_OUT = [row | {"prompt": row["prompt"].replace("Item", "Thing")} for row in POLITE]
 PAIRS = [
     {"prompt": "The kettle is", "chosen": " hot.", "rejected": " a very old and rather cold thing."},
     {

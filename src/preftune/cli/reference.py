@@ -31,7 +31,7 @@ from preftune.commands.step_api import StepAPI
 from preftune.config.running import Strategy
 from preftune.config.sampling import Labels, Models
 from preftune.config.schema import (
-    DataSource, Function, Functions, Location, Locations, ModelSource, Names, PeftSettings, Settings,
+    Axes, DataSource, Function, Functions, Location, Locations, ModelSource, Names, PeftSettings, Settings,
     TokenizerSource,
 )
 from preftune.config.training import Optimizer, Schedule

@@ -9,10 +9,19 @@ from typing import Any
 
 from preftune.config.decoding import CompareOptions
 from preftune.config.inference import CheckOptions, DemoOptions, ExportOptions
+from preftune.config.recipes import written
+from preftune.config.sweeping import Sweep
 from preftune.console import count, excerpt, printable, say
 from preftune.distributed import Distributed
 from preftune.errors import PreftuneError
-from preftune.evaluation.text import aligned, comparison_tables, subset_table, table
+from preftune.evaluation.text import (
+    aligned,
+    comparison_tables,
+    generated_tables,
+    subset_table,
+    table,
+    trial_table,
+)
 from preftune.kinds import Metrics
 from preftune.training.result import Run
 
@@ -28,6 +37,8 @@ def show(result: Any, options: Any) -> None:
     elif isinstance(result, Run):
         if Distributed.from_env().is_main:
             print(of_dry_run(result.summary["dry_run"]) if options.dry_run else of_run(result))
+    elif isinstance(options, Sweep):
+        print(json.dumps(result) if options.json else of_sweep(result))
     elif isinstance(options, ExportOptions):
         print(json.dumps(result) if options.json else of_export(result))
     elif isinstance(result, Path):
@@ -54,7 +65,17 @@ def show(result: Any, options: Any) -> None:
 def of_run(run: Run) -> str:
     summary = run.summary
     saved = f"Trained in {summary['train_seconds']:.0f} s. Saved to {run.output_dir}\nReport: {run.report}"
-    return _blocks([aligned(table(summary["eval"])) if summary["eval"] else "", *_conclusion(summary), saved])
+    tables = [
+        table(summary["eval"]),
+        *generated_tables(summary["eval"].get("after", {}).get("generated", {})),
+    ]
+    return _blocks([*(map(aligned, tables) if summary["eval"] else []), *_conclusion(summary), saved])
+
+
+def of_sweep(result: Metrics) -> str:
+    best = " ".join(f"--{name} {written(value)}" for name, value in result["best"].items())
+    saved = f"The best is {best}. Saved to {result['output_dir']}\nReport: {result['report']}"
+    return _blocks([aligned(trial_table(result)), *_conclusion(result), saved])
 
 
 def of_dry_run(forecast: Metrics) -> str:

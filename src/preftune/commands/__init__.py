@@ -20,9 +20,12 @@ from preftune.config.inference import (
     ScoreOptions,
 )
 from preftune.config.resolve import named_method, resolve
-from preftune.config.schema import Setting
+from preftune.config.schema import Setting, spellings
+from preftune.config.sweeping import Sweep, SweepOptions, axes_of
 from preftune.config.training import TrainCommandOptions
 from preftune.console import console_settings
+from preftune.errors import PreftuneError
+from preftune.methods import METHODS
 from preftune.methods.custom import load_method
 from preftune.methods.dpo import DPO
 from preftune.methods.grpo import GRPO
@@ -60,6 +63,44 @@ class Command:
         return import_module(f"{__name__}.{self.module}").main(options)
 
 
+class SweepCommand(Command):
+    """It takes its own options, and all those of the method that it names."""
+
+    def options_for(self, settings: Sequence[Setting]) -> type:
+        own, others = self._parted(settings)
+        if not any(setting.name == "method" for setting in own):
+            return self.options
+        command, named = _trainer_for(resolve(self.options, [s for s in own if s.name == "method"]).method)
+        return command.options_for([*named, *others])
+
+    def resolve(self, settings: Iterable[Setting], options: type | None = None) -> Sweep:
+        own, others = self._parted(list(settings))
+        chosen = resolve(SweepOptions, [setting for setting in own if setting.name != "over"])
+        command, named = _trainer_for(chosen.method)
+        # Resuming is the sweep's own: a method would take its options from the winner's folder.
+        resume = spellings(command.options)["resume"]
+        resuming = [s for s in others if s.name.replace("-", "_") in (resume.name, *resume.about.aliases)]
+        others = [*named, *(setting for setting in others if not any(setting is s for s in resuming))]
+        base = command.resolve(others)
+        over = axes_of([s.value for s in own if s.name == "over" and s.value is not None], type(base))
+        return Sweep(base, others, over, any(resume.parse(s.value) for s in resuming), chosen.json)
+
+    def _parted(self, settings: Sequence[Setting]) -> tuple[list[Setting], list[Setting]]:
+        own = ("method", "over", "json")
+        return [s for s in settings if s.name in own], [s for s in settings if s.name not in own]
+
+
+def _trainer_for(method: Any) -> tuple[Command, list[Setting]]:
+    """With the setting that names a method of the user's own."""
+    if not isinstance(method, str) or ":" in method:
+        return COMMANDS["train"], [Setting("method", method)]
+    if method not in METHODS:
+        raise PreftuneError(
+            f"there is no method {method} to sweep.", f"Give one of {', '.join(METHODS)}, or file.py:Class."
+        )
+    return COMMANDS[method], []
+
+
 _COMMANDS = (
     Command("check", CheckOptions, "checking", "Say what some data holds, and what looks wrong."),
     Command("convert", ConvertOptions, "converting", "Write data in a plain layout."),
@@ -72,6 +113,7 @@ _COMMANDS = (
     Command("ppo", PPO, "training", "Train a policy on prompts and any reward, with a value head."),
     Command("grpo", GRPO, "training", "Train a policy on prompts and any reward, with GRPO or RLOO."),
     Command("train", TrainCommandOptions, "training", "Train with a method of your own."),
+    SweepCommand("sweep", SweepOptions, "sweeping", "Search a method's settings, and keep the best run."),
     Command("generate", GenerateOptions, "generating", "Add a policy's completion to every row."),
     Command("score", ScoreOptions, "scoring", "Add a model's scores to every row."),
     Command("eval", EvalOptions, "evaluating", "Measure a model on labelled data."),

@@ -27,13 +27,14 @@ grpo = python_call(
 train = python_call(
     "train", _RUN, 'method="methods.py:Hinge", model="distilbert/distilgpt2", data="pairs.jsonl"'
 )
+sweep = python_call(
+    "sweep", _METRICS, '"dpo", model="distilbert/distilgpt2", data="pairs.jsonl", over={"beta": [0.1, 0.3]}'
+)
 generate = python_call("generate", _ROWS, 'model="runs/dpo", data=["The kettle is", "Name a colour:"]')
 score = python_call("score", _ROWS, 'model="runs/reward", data="pairs.jsonl"')
 eval = python_call("eval", _METRICS, 'model="runs/dpo", data="test.jsonl"')
 pairs = python_call("pairs", _ROWS, 'model="runs/dpo", data="prompts.jsonl", reward_model="runs/reward"')
-compare = python_call(
-    "compare", _METRICS, 'model="runs/dpo", baseline="runs/sft", data="prompts.jsonl", judge="runs/judge"'
-)
+compare = python_call("compare", _METRICS, 'model="runs/dpo", judge="runs/judge"')
 report = python_call("report", _PATH, 'runs=["runs/sft", "runs/dpo"]')
 export = python_call("export", _METRICS, 'model="runs/dpo", output_dir="merged"')
 demo = python_call("demo", _RUN, 'output_dir="runs/demo"')

@@ -6,7 +6,7 @@ from preftune.commands.step_api import StepAPI
 from preftune.config.running import Strategy
 from preftune.config.sampling import Labels, Models
 from preftune.config.schema import (
-    DataSource, Function, Functions, Location, Locations, ModelSource, Names, PeftSettings, Settings,
+    Axes, DataSource, Function, Functions, Location, Locations, ModelSource, Names, PeftSettings, Settings,
     TokenizerSource,
 )
 from preftune.config.training import Optimizer, Schedule
@@ -145,9 +145,9 @@ def sft(
     max_length: int | None = None, max_prompt_length: int | None = None, max_completion_length: int | None = None, overlong: Literal['cut', 'drop'] = 'cut', chat_template: str | None = None,
     chat_template_kwargs: dict[str, Any] | None = None, split_special_tokens: bool | None = None, src_lang: str | None = None, tgt_lang: str | None = None, language_codes: dict[str, str] | None = None,
     eval_data: DataSource | None = None, dataset_train_split: str | None = None, dataset_test_split: str | None = None, eval_fraction: float | None = None, split_by: str | None = None,
-    max_train_rows: int | None = None, max_eval_rows: int | None = None, source_weights: list[float] | None = None, weight_by: str | None = None, weights: dict[str, Any] | None = None,
-    use_peft: bool = False, merge_adapter: bool = False, lora_r: int = 16, lora_alpha: int = 32, lora_dropout: float = 0.0, lora_target_modules: list[str] | None = None,
-    lora_modules_to_save: list[str] | None = None, peft_config: PeftSettings | None = None, learning_rate: float | None = None, batch_size: int | None = None,
+    split_clusters: bool = True, max_train_rows: int | None = None, max_eval_rows: int | None = None, source_weights: list[float] | None = None, weight_by: str | None = None,
+    weights: dict[str, Any] | None = None, use_peft: bool = False, merge_adapter: bool = False, lora_r: int = 16, lora_alpha: int = 32, lora_dropout: float = 0.0,
+    lora_target_modules: list[str] | None = None, lora_modules_to_save: list[str] | None = None, peft_config: PeftSettings | None = None, learning_rate: float | None = None, batch_size: int | None = None,
     per_device_train_batch_size: int | None = None, gradient_accumulation_steps: int | None = None, num_train_epochs: float = 1.0, max_steps: int = -1, lr_scheduler_type: Schedule = 'linear',
     warmup_steps: float = 0.0, optim: Optimizer = 'adamw_torch', weight_decay: float = 0.0, adam_beta1: float = 0.9, adam_beta2: float = 0.999, adam_epsilon: float = 1e-08, max_grad_norm: float = 1.0,
     gradient_checkpointing: bool = False, torch_compile: bool = False, disable_dropout: bool = True, seed: int = 42, output_dir: Location = 'runs/{model}-{data}-{time}', logging_steps: float = 1.0,
@@ -156,7 +156,8 @@ def sft(
     metric_for_best_model: str | None = None, greater_is_better: bool | None = None, early_stopping_patience: int | None = None, early_stopping_threshold: float = 0.0, fsdp: bool = False,
     deepspeed: Settings | None = None, report_to: Names = 'none', run_name: str | None = None, project: str | None = None, entity: str | None = None, callbacks: Functions | None = None,
     push_to_hub: bool = False, hub_model_id: str | None = None, hub_private_repo: bool = True, predict_with_generate: bool | None = None, max_new_tokens: int | None = None, num_beams: int = 1,
-    logged_samples: int = 4, ref_model: ModelSource | None = None, loss_function: Function | None = None,
+    logged_samples: int = 4, ref_model: ModelSource | None = None, loss_function: Function | None = None, reward_model: Models | None = None, reward_label: Labels | None = None,
+    reward_function: Functions | None = None, judge: ModelSource | None = None,
 ) -> Run:
     r"""Fine-tune a policy on text or on good completions.
 
@@ -218,6 +219,7 @@ def sft(
         dataset_test_split: the split to evaluate on (default: valid* or dev, if there is one)
         eval_fraction: share of the training prompts to hold out; 0 for no evaluation (default: 0.05 from 200 rows up, if there is no other held-out data)
         split_by: a column whose rows stay on one side of that split
+        split_clusters: keep rows that share a conversation or a completion, or nearly a prompt, on one side; false goes by the exact prompt alone (default: True)
         max_train_rows: train on a random sample of this size (also max_train_samples, max_samples)
         max_eval_rows: evaluate on a random sample of this size (also max_eval_samples)
         source_weights: each source's share of the rows that are drawn
@@ -279,9 +281,13 @@ def sft(
         predict_with_generate: have the policy complete every prompt, for chrF and the copy rate (default: in eval, on demonstrations and for encoder-decoders) (also generate_during_eval)
         max_new_tokens: a completion's budget (default: half as much again as the longest reference) (also generation_max_length)
         num_beams: above 1, beam search instead of greedy (default: 1) (also generation_num_beams)
-        logged_samples: held-out prompts whose completions, before and after, go to samples.jsonl (default: 4)
+        logged_samples: held-out prompts whose completions, before and after, go to samples.jsonl; 0 generates nothing, so the verdict cannot check them (default: 4)
         ref_model: the model to stay close to (default: model as it is at the start)
         loss_function: replaces the method's loss: a function from a preftune.Batch to a loss per row, as file.py:name
+        reward_model: one or more reward models or classifiers
+        reward_label: for a classifier, the label whose logit is the reward
+        reward_function: one or more functions, as file.py:name or module:name
+        judge: a judge, which sees each two completions in both orders
     """
 
 def reward(
@@ -295,9 +301,9 @@ def reward(
     max_length: int | None = None, max_prompt_length: int | None = None, max_completion_length: int | None = None, overlong: Literal['cut', 'drop'] = 'cut', chat_template: str | None = None,
     chat_template_kwargs: dict[str, Any] | None = None, split_special_tokens: bool | None = None, src_lang: str | None = None, tgt_lang: str | None = None, language_codes: dict[str, str] | None = None,
     eval_data: DataSource | None = None, dataset_train_split: str | None = None, dataset_test_split: str | None = None, eval_fraction: float | None = None, split_by: str | None = None,
-    max_train_rows: int | None = None, max_eval_rows: int | None = None, source_weights: list[float] | None = None, weight_by: str | None = None, weights: dict[str, Any] | None = None,
-    use_peft: bool = False, merge_adapter: bool = False, lora_r: int = 16, lora_alpha: int = 32, lora_dropout: float = 0.0, lora_target_modules: list[str] | None = None,
-    lora_modules_to_save: list[str] | None = None, peft_config: PeftSettings | None = None, learning_rate: float | None = None, batch_size: int | None = None,
+    split_clusters: bool = True, max_train_rows: int | None = None, max_eval_rows: int | None = None, source_weights: list[float] | None = None, weight_by: str | None = None,
+    weights: dict[str, Any] | None = None, use_peft: bool = False, merge_adapter: bool = False, lora_r: int = 16, lora_alpha: int = 32, lora_dropout: float = 0.0,
+    lora_target_modules: list[str] | None = None, lora_modules_to_save: list[str] | None = None, peft_config: PeftSettings | None = None, learning_rate: float | None = None, batch_size: int | None = None,
     per_device_train_batch_size: int | None = None, gradient_accumulation_steps: int | None = None, num_train_epochs: float = 1.0, max_steps: int = -1, lr_scheduler_type: Schedule = 'linear',
     warmup_steps: float = 0.0, optim: Optimizer = 'adamw_torch', weight_decay: float = 0.0, adam_beta1: float = 0.9, adam_beta2: float = 0.999, adam_epsilon: float = 1e-08, max_grad_norm: float = 1.0,
     gradient_checkpointing: bool = False, torch_compile: bool = False, disable_dropout: bool = True, seed: int = 42, output_dir: Location = 'runs/{model}-{data}-{time}', logging_steps: float = 1.0,
@@ -367,6 +373,7 @@ def reward(
         dataset_test_split: the split to evaluate on (default: valid* or dev, if there is one)
         eval_fraction: share of the training prompts to hold out; 0 for no evaluation (default: 0.05 from 200 rows up, if there is no other held-out data)
         split_by: a column whose rows stay on one side of that split
+        split_clusters: keep rows that share a conversation or a completion, or nearly a prompt, on one side; false goes by the exact prompt alone (default: True)
         max_train_rows: train on a random sample of this size (also max_train_samples, max_samples)
         max_eval_rows: evaluate on a random sample of this size (also max_eval_samples)
         source_weights: each source's share of the rows that are drawn
@@ -440,9 +447,9 @@ def judge(
     max_length: int | None = None, max_prompt_length: int | None = None, max_completion_length: int | None = None, overlong: Literal['cut', 'drop'] = 'cut', chat_template: str | None = None,
     chat_template_kwargs: dict[str, Any] | None = None, split_special_tokens: bool | None = None, src_lang: str | None = None, tgt_lang: str | None = None, language_codes: dict[str, str] | None = None,
     eval_data: DataSource | None = None, dataset_train_split: str | None = None, dataset_test_split: str | None = None, eval_fraction: float | None = None, split_by: str | None = None,
-    max_train_rows: int | None = None, max_eval_rows: int | None = None, source_weights: list[float] | None = None, weight_by: str | None = None, weights: dict[str, Any] | None = None,
-    use_peft: bool = False, merge_adapter: bool = False, lora_r: int = 16, lora_alpha: int = 32, lora_dropout: float = 0.0, lora_target_modules: list[str] | None = None,
-    lora_modules_to_save: list[str] | None = None, peft_config: PeftSettings | None = None, learning_rate: float | None = None, batch_size: int | None = None,
+    split_clusters: bool = True, max_train_rows: int | None = None, max_eval_rows: int | None = None, source_weights: list[float] | None = None, weight_by: str | None = None,
+    weights: dict[str, Any] | None = None, use_peft: bool = False, merge_adapter: bool = False, lora_r: int = 16, lora_alpha: int = 32, lora_dropout: float = 0.0,
+    lora_target_modules: list[str] | None = None, lora_modules_to_save: list[str] | None = None, peft_config: PeftSettings | None = None, learning_rate: float | None = None, batch_size: int | None = None,
     per_device_train_batch_size: int | None = None, gradient_accumulation_steps: int | None = None, num_train_epochs: float = 1.0, max_steps: int = -1, lr_scheduler_type: Schedule = 'linear',
     warmup_steps: float = 0.0, optim: Optimizer = 'adamw_torch', weight_decay: float = 0.0, adam_beta1: float = 0.9, adam_beta2: float = 0.999, adam_epsilon: float = 1e-08, max_grad_norm: float = 1.0,
     gradient_checkpointing: bool = False, torch_compile: bool = False, disable_dropout: bool = True, seed: int = 42, output_dir: Location = 'runs/{model}-{data}-{time}', logging_steps: float = 1.0,
@@ -512,6 +519,7 @@ def judge(
         dataset_test_split: the split to evaluate on (default: valid* or dev, if there is one)
         eval_fraction: share of the training prompts to hold out; 0 for no evaluation (default: 0.05 from 200 rows up, if there is no other held-out data)
         split_by: a column whose rows stay on one side of that split
+        split_clusters: keep rows that share a conversation or a completion, or nearly a prompt, on one side; false goes by the exact prompt alone (default: True)
         max_train_rows: train on a random sample of this size (also max_train_samples, max_samples)
         max_eval_rows: evaluate on a random sample of this size (also max_eval_samples)
         source_weights: each source's share of the rows that are drawn
@@ -585,9 +593,9 @@ def dpo(
     max_length: int | None = None, max_prompt_length: int | None = None, max_completion_length: int | None = None, overlong: Literal['cut', 'drop'] = 'cut', chat_template: str | None = None,
     chat_template_kwargs: dict[str, Any] | None = None, split_special_tokens: bool | None = None, src_lang: str | None = None, tgt_lang: str | None = None, language_codes: dict[str, str] | None = None,
     eval_data: DataSource | None = None, dataset_train_split: str | None = None, dataset_test_split: str | None = None, eval_fraction: float | None = None, split_by: str | None = None,
-    max_train_rows: int | None = None, max_eval_rows: int | None = None, source_weights: list[float] | None = None, weight_by: str | None = None, weights: dict[str, Any] | None = None,
-    use_peft: bool = False, merge_adapter: bool = False, lora_r: int = 16, lora_alpha: int = 32, lora_dropout: float = 0.0, lora_target_modules: list[str] | None = None,
-    lora_modules_to_save: list[str] | None = None, peft_config: PeftSettings | None = None, learning_rate: float | None = None, batch_size: int | None = None,
+    split_clusters: bool = True, max_train_rows: int | None = None, max_eval_rows: int | None = None, source_weights: list[float] | None = None, weight_by: str | None = None,
+    weights: dict[str, Any] | None = None, use_peft: bool = False, merge_adapter: bool = False, lora_r: int = 16, lora_alpha: int = 32, lora_dropout: float = 0.0,
+    lora_target_modules: list[str] | None = None, lora_modules_to_save: list[str] | None = None, peft_config: PeftSettings | None = None, learning_rate: float | None = None, batch_size: int | None = None,
     per_device_train_batch_size: int | None = None, gradient_accumulation_steps: int | None = None, num_train_epochs: float = 1.0, max_steps: int = -1, lr_scheduler_type: Schedule = 'linear',
     warmup_steps: float = 0.0, optim: Optimizer = 'adamw_torch', weight_decay: float = 0.0, adam_beta1: float = 0.9, adam_beta2: float = 0.999, adam_epsilon: float = 1e-08, max_grad_norm: float = 1.0,
     gradient_checkpointing: bool = False, torch_compile: bool = False, disable_dropout: bool = True, seed: int = 42, output_dir: Location = 'runs/{model}-{data}-{time}', logging_steps: float = 1.0,
@@ -596,8 +604,9 @@ def dpo(
     metric_for_best_model: str | None = None, greater_is_better: bool | None = None, early_stopping_patience: int | None = None, early_stopping_threshold: float = 0.0, fsdp: bool = False,
     deepspeed: Settings | None = None, report_to: Names = 'none', run_name: str | None = None, project: str | None = None, entity: str | None = None, callbacks: Functions | None = None,
     push_to_hub: bool = False, hub_model_id: str | None = None, hub_private_repo: bool = True, predict_with_generate: bool | None = None, max_new_tokens: int | None = None, num_beams: int = 1,
-    logged_samples: int = 4, ref_model: ModelSource | None = None, loss_function: Function | None = None, loss_type: Literal['sigmoid', 'ipo', 'hinge', 'simpo'] = 'sigmoid', beta: float | None = None,
-    label_smoothing: float = 0.0, simpo_gamma: float = 0.5, sft_weight: float = 0.0,
+    logged_samples: int = 4, ref_model: ModelSource | None = None, loss_function: Function | None = None, reward_model: Models | None = None, reward_label: Labels | None = None,
+    reward_function: Functions | None = None, judge: ModelSource | None = None, loss_type: Literal['sigmoid', 'ipo', 'hinge', 'simpo'] = 'sigmoid', beta: float | None = None, label_smoothing: float = 0.0,
+    simpo_gamma: float = 0.5, sft_weight: float = 0.0,
 ) -> Run:
     r"""Train a policy on pairs, with DPO, IPO or SimPO.
 
@@ -659,6 +668,7 @@ def dpo(
         dataset_test_split: the split to evaluate on (default: valid* or dev, if there is one)
         eval_fraction: share of the training prompts to hold out; 0 for no evaluation (default: 0.05 from 200 rows up, if there is no other held-out data)
         split_by: a column whose rows stay on one side of that split
+        split_clusters: keep rows that share a conversation or a completion, or nearly a prompt, on one side; false goes by the exact prompt alone (default: True)
         max_train_rows: train on a random sample of this size (also max_train_samples, max_samples)
         max_eval_rows: evaluate on a random sample of this size (also max_eval_samples)
         source_weights: each source's share of the rows that are drawn
@@ -720,9 +730,13 @@ def dpo(
         predict_with_generate: have the policy complete every prompt, for chrF and the copy rate (default: in eval, on demonstrations and for encoder-decoders) (also generate_during_eval)
         max_new_tokens: a completion's budget (default: half as much again as the longest reference) (also generation_max_length)
         num_beams: above 1, beam search instead of greedy (default: 1) (also generation_num_beams)
-        logged_samples: held-out prompts whose completions, before and after, go to samples.jsonl (default: 4)
+        logged_samples: held-out prompts whose completions, before and after, go to samples.jsonl; 0 generates nothing, so the verdict cannot check them (default: 4)
         ref_model: the model to stay close to (default: model as it is at the start)
         loss_function: replaces the method's loss: a function from a preftune.Batch to a loss per row, as file.py:name
+        reward_model: one or more reward models or classifiers
+        reward_label: for a classifier, the label whose logit is the reward
+        reward_function: one or more functions, as file.py:name or module:name
+        judge: a judge, which sees each two completions in both orders
         loss_type: simpo needs no reference [sigmoid, ipo, hinge, simpo] (default: sigmoid)
         beta: higher stays closer to the reference (default: 0.1, or 2 for simpo)
         label_smoothing: share of labels taken to be wrong (sigmoid and simpo) (default: 0.0)
@@ -741,9 +755,9 @@ def orpo(
     max_length: int | None = None, max_prompt_length: int | None = None, max_completion_length: int | None = None, overlong: Literal['cut', 'drop'] = 'cut', chat_template: str | None = None,
     chat_template_kwargs: dict[str, Any] | None = None, split_special_tokens: bool | None = None, src_lang: str | None = None, tgt_lang: str | None = None, language_codes: dict[str, str] | None = None,
     eval_data: DataSource | None = None, dataset_train_split: str | None = None, dataset_test_split: str | None = None, eval_fraction: float | None = None, split_by: str | None = None,
-    max_train_rows: int | None = None, max_eval_rows: int | None = None, source_weights: list[float] | None = None, weight_by: str | None = None, weights: dict[str, Any] | None = None,
-    use_peft: bool = False, merge_adapter: bool = False, lora_r: int = 16, lora_alpha: int = 32, lora_dropout: float = 0.0, lora_target_modules: list[str] | None = None,
-    lora_modules_to_save: list[str] | None = None, peft_config: PeftSettings | None = None, learning_rate: float | None = None, batch_size: int | None = None,
+    split_clusters: bool = True, max_train_rows: int | None = None, max_eval_rows: int | None = None, source_weights: list[float] | None = None, weight_by: str | None = None,
+    weights: dict[str, Any] | None = None, use_peft: bool = False, merge_adapter: bool = False, lora_r: int = 16, lora_alpha: int = 32, lora_dropout: float = 0.0,
+    lora_target_modules: list[str] | None = None, lora_modules_to_save: list[str] | None = None, peft_config: PeftSettings | None = None, learning_rate: float | None = None, batch_size: int | None = None,
     per_device_train_batch_size: int | None = None, gradient_accumulation_steps: int | None = None, num_train_epochs: float = 1.0, max_steps: int = -1, lr_scheduler_type: Schedule = 'linear',
     warmup_steps: float = 0.0, optim: Optimizer = 'adamw_torch', weight_decay: float = 0.0, adam_beta1: float = 0.9, adam_beta2: float = 0.999, adam_epsilon: float = 1e-08, max_grad_norm: float = 1.0,
     gradient_checkpointing: bool = False, torch_compile: bool = False, disable_dropout: bool = True, seed: int = 42, output_dir: Location = 'runs/{model}-{data}-{time}', logging_steps: float = 1.0,
@@ -752,7 +766,8 @@ def orpo(
     metric_for_best_model: str | None = None, greater_is_better: bool | None = None, early_stopping_patience: int | None = None, early_stopping_threshold: float = 0.0, fsdp: bool = False,
     deepspeed: Settings | None = None, report_to: Names = 'none', run_name: str | None = None, project: str | None = None, entity: str | None = None, callbacks: Functions | None = None,
     push_to_hub: bool = False, hub_model_id: str | None = None, hub_private_repo: bool = True, predict_with_generate: bool | None = None, max_new_tokens: int | None = None, num_beams: int = 1,
-    logged_samples: int = 4, ref_model: ModelSource | None = None, loss_function: Function | None = None, beta: float = 0.1,
+    logged_samples: int = 4, ref_model: ModelSource | None = None, loss_function: Function | None = None, reward_model: Models | None = None, reward_label: Labels | None = None,
+    reward_function: Functions | None = None, judge: ModelSource | None = None, beta: float = 0.1,
 ) -> Run:
     r"""Train a policy on pairs, without a reference.
 
@@ -814,6 +829,7 @@ def orpo(
         dataset_test_split: the split to evaluate on (default: valid* or dev, if there is one)
         eval_fraction: share of the training prompts to hold out; 0 for no evaluation (default: 0.05 from 200 rows up, if there is no other held-out data)
         split_by: a column whose rows stay on one side of that split
+        split_clusters: keep rows that share a conversation or a completion, or nearly a prompt, on one side; false goes by the exact prompt alone (default: True)
         max_train_rows: train on a random sample of this size (also max_train_samples, max_samples)
         max_eval_rows: evaluate on a random sample of this size (also max_eval_samples)
         source_weights: each source's share of the rows that are drawn
@@ -875,9 +891,13 @@ def orpo(
         predict_with_generate: have the policy complete every prompt, for chrF and the copy rate (default: in eval, on demonstrations and for encoder-decoders) (also generate_during_eval)
         max_new_tokens: a completion's budget (default: half as much again as the longest reference) (also generation_max_length)
         num_beams: above 1, beam search instead of greedy (default: 1) (also generation_num_beams)
-        logged_samples: held-out prompts whose completions, before and after, go to samples.jsonl (default: 4)
+        logged_samples: held-out prompts whose completions, before and after, go to samples.jsonl; 0 generates nothing, so the verdict cannot check them (default: 4)
         ref_model: the model to stay close to (default: model as it is at the start)
         loss_function: replaces the method's loss: a function from a preftune.Batch to a loss per row, as file.py:name
+        reward_model: one or more reward models or classifiers
+        reward_label: for a classifier, the label whose logit is the reward
+        reward_function: one or more functions, as file.py:name or module:name
+        judge: a judge, which sees each two completions in both orders
         beta: weight of the odds-ratio term; 0 leaves plain SFT (default: 0.1)
     """
 
@@ -892,9 +912,9 @@ def kto(
     max_length: int | None = None, max_prompt_length: int | None = None, max_completion_length: int | None = None, overlong: Literal['cut', 'drop'] = 'cut', chat_template: str | None = None,
     chat_template_kwargs: dict[str, Any] | None = None, split_special_tokens: bool | None = None, src_lang: str | None = None, tgt_lang: str | None = None, language_codes: dict[str, str] | None = None,
     eval_data: DataSource | None = None, dataset_train_split: str | None = None, dataset_test_split: str | None = None, eval_fraction: float | None = None, split_by: str | None = None,
-    max_train_rows: int | None = None, max_eval_rows: int | None = None, source_weights: list[float] | None = None, weight_by: str | None = None, weights: dict[str, Any] | None = None,
-    use_peft: bool = False, merge_adapter: bool = False, lora_r: int = 16, lora_alpha: int = 32, lora_dropout: float = 0.0, lora_target_modules: list[str] | None = None,
-    lora_modules_to_save: list[str] | None = None, peft_config: PeftSettings | None = None, learning_rate: float | None = None, batch_size: int | None = None,
+    split_clusters: bool = True, max_train_rows: int | None = None, max_eval_rows: int | None = None, source_weights: list[float] | None = None, weight_by: str | None = None,
+    weights: dict[str, Any] | None = None, use_peft: bool = False, merge_adapter: bool = False, lora_r: int = 16, lora_alpha: int = 32, lora_dropout: float = 0.0,
+    lora_target_modules: list[str] | None = None, lora_modules_to_save: list[str] | None = None, peft_config: PeftSettings | None = None, learning_rate: float | None = None, batch_size: int | None = None,
     per_device_train_batch_size: int | None = None, gradient_accumulation_steps: int | None = None, num_train_epochs: float = 1.0, max_steps: int = -1, lr_scheduler_type: Schedule = 'linear',
     warmup_steps: float = 0.0, optim: Optimizer = 'adamw_torch', weight_decay: float = 0.0, adam_beta1: float = 0.9, adam_beta2: float = 0.999, adam_epsilon: float = 1e-08, max_grad_norm: float = 1.0,
     gradient_checkpointing: bool = False, torch_compile: bool = False, disable_dropout: bool = True, seed: int = 42, output_dir: Location = 'runs/{model}-{data}-{time}', logging_steps: float = 1.0,
@@ -903,7 +923,8 @@ def kto(
     metric_for_best_model: str | None = None, greater_is_better: bool | None = None, early_stopping_patience: int | None = None, early_stopping_threshold: float = 0.0, fsdp: bool = False,
     deepspeed: Settings | None = None, report_to: Names = 'none', run_name: str | None = None, project: str | None = None, entity: str | None = None, callbacks: Functions | None = None,
     push_to_hub: bool = False, hub_model_id: str | None = None, hub_private_repo: bool = True, predict_with_generate: bool | None = None, max_new_tokens: int | None = None, num_beams: int = 1,
-    logged_samples: int = 4, ref_model: ModelSource | None = None, loss_function: Function | None = None, beta: float = 0.1, desirable_weight: float | None = None, undesirable_weight: float | None = None,
+    logged_samples: int = 4, ref_model: ModelSource | None = None, loss_function: Function | None = None, reward_model: Models | None = None, reward_label: Labels | None = None,
+    reward_function: Functions | None = None, judge: ModelSource | None = None, beta: float = 0.1, desirable_weight: float | None = None, undesirable_weight: float | None = None,
 ) -> Run:
     r"""Train a policy on completions labelled good or bad.
 
@@ -965,6 +986,7 @@ def kto(
         dataset_test_split: the split to evaluate on (default: valid* or dev, if there is one)
         eval_fraction: share of the training prompts to hold out; 0 for no evaluation (default: 0.05 from 200 rows up, if there is no other held-out data)
         split_by: a column whose rows stay on one side of that split
+        split_clusters: keep rows that share a conversation or a completion, or nearly a prompt, on one side; false goes by the exact prompt alone (default: True)
         max_train_rows: train on a random sample of this size (also max_train_samples, max_samples)
         max_eval_rows: evaluate on a random sample of this size (also max_eval_samples)
         source_weights: each source's share of the rows that are drawn
@@ -1026,9 +1048,13 @@ def kto(
         predict_with_generate: have the policy complete every prompt, for chrF and the copy rate (default: in eval, on demonstrations and for encoder-decoders) (also generate_during_eval)
         max_new_tokens: a completion's budget (default: half as much again as the longest reference) (also generation_max_length)
         num_beams: above 1, beam search instead of greedy (default: 1) (also generation_num_beams)
-        logged_samples: held-out prompts whose completions, before and after, go to samples.jsonl (default: 4)
+        logged_samples: held-out prompts whose completions, before and after, go to samples.jsonl; 0 generates nothing, so the verdict cannot check them (default: 4)
         ref_model: the model to stay close to (default: model as it is at the start)
         loss_function: replaces the method's loss: a function from a preftune.Batch to a loss per row, as file.py:name
+        reward_model: one or more reward models or classifiers
+        reward_label: for a classifier, the label whose logit is the reward
+        reward_function: one or more functions, as file.py:name or module:name
+        judge: a judge, which sees each two completions in both orders
         beta: higher stays closer to the reference (default: 0.1)
         desirable_weight: weight of a good completion (default: so that both classes count the same)
         undesirable_weight: weight of a bad completion (if only one weight is given, the other is 1)
@@ -1045,9 +1071,9 @@ def ppo(
     max_length: int | None = None, max_prompt_length: int | None = None, max_completion_length: int | None = None, overlong: Literal['cut', 'drop'] = 'cut', chat_template: str | None = None,
     chat_template_kwargs: dict[str, Any] | None = None, split_special_tokens: bool | None = None, src_lang: str | None = None, tgt_lang: str | None = None, language_codes: dict[str, str] | None = None,
     eval_data: DataSource | None = None, dataset_train_split: str | None = None, dataset_test_split: str | None = None, eval_fraction: float | None = None, split_by: str | None = None,
-    max_train_rows: int | None = None, max_eval_rows: int | None = None, source_weights: list[float] | None = None, weight_by: str | None = None, weights: dict[str, Any] | None = None,
-    use_peft: bool = False, merge_adapter: bool = False, lora_r: int = 16, lora_alpha: int = 32, lora_dropout: float = 0.0, lora_target_modules: list[str] | None = None,
-    lora_modules_to_save: list[str] | None = None, peft_config: PeftSettings | None = None, learning_rate: float | None = None, batch_size: int | None = None,
+    split_clusters: bool = True, max_train_rows: int | None = None, max_eval_rows: int | None = None, source_weights: list[float] | None = None, weight_by: str | None = None,
+    weights: dict[str, Any] | None = None, use_peft: bool = False, merge_adapter: bool = False, lora_r: int = 16, lora_alpha: int = 32, lora_dropout: float = 0.0,
+    lora_target_modules: list[str] | None = None, lora_modules_to_save: list[str] | None = None, peft_config: PeftSettings | None = None, learning_rate: float | None = None, batch_size: int | None = None,
     per_device_train_batch_size: int | None = None, gradient_accumulation_steps: int | None = None, num_train_epochs: float = 1.0, max_steps: int = -1, lr_scheduler_type: Schedule = 'constant',
     warmup_steps: float = 0.0, optim: Optimizer = 'adamw_torch', weight_decay: float = 0.0, adam_beta1: float = 0.9, adam_beta2: float = 0.999, adam_epsilon: float = 1e-08, max_grad_norm: float = 1.0,
     gradient_checkpointing: bool = False, torch_compile: bool = False, disable_dropout: bool = True, seed: int = 42, output_dir: Location = 'runs/{model}-{data}-{time}', logging_steps: float = 1.0,
@@ -1122,6 +1148,7 @@ def ppo(
         dataset_test_split: the split to evaluate on (default: valid* or dev, if there is one)
         eval_fraction: share of the training prompts to hold out; 0 for no evaluation (default: 0.05 from 200 rows up, if there is no other held-out data)
         split_by: a column whose rows stay on one side of that split
+        split_clusters: keep rows that share a conversation or a completion, or nearly a prompt, on one side; false goes by the exact prompt alone (default: True)
         max_train_rows: train on a random sample of this size (also max_train_samples, max_samples)
         max_eval_rows: evaluate on a random sample of this size (also max_eval_samples)
         source_weights: each source's share of the rows that are drawn
@@ -1223,9 +1250,9 @@ def grpo(
     max_length: int | None = None, max_prompt_length: int | None = None, max_completion_length: int | None = None, overlong: Literal['cut', 'drop'] = 'cut', chat_template: str | None = None,
     chat_template_kwargs: dict[str, Any] | None = None, split_special_tokens: bool | None = None, src_lang: str | None = None, tgt_lang: str | None = None, language_codes: dict[str, str] | None = None,
     eval_data: DataSource | None = None, dataset_train_split: str | None = None, dataset_test_split: str | None = None, eval_fraction: float | None = None, split_by: str | None = None,
-    max_train_rows: int | None = None, max_eval_rows: int | None = None, source_weights: list[float] | None = None, weight_by: str | None = None, weights: dict[str, Any] | None = None,
-    use_peft: bool = False, merge_adapter: bool = False, lora_r: int = 16, lora_alpha: int = 32, lora_dropout: float = 0.0, lora_target_modules: list[str] | None = None,
-    lora_modules_to_save: list[str] | None = None, peft_config: PeftSettings | None = None, learning_rate: float | None = None, batch_size: int | None = None,
+    split_clusters: bool = True, max_train_rows: int | None = None, max_eval_rows: int | None = None, source_weights: list[float] | None = None, weight_by: str | None = None,
+    weights: dict[str, Any] | None = None, use_peft: bool = False, merge_adapter: bool = False, lora_r: int = 16, lora_alpha: int = 32, lora_dropout: float = 0.0,
+    lora_target_modules: list[str] | None = None, lora_modules_to_save: list[str] | None = None, peft_config: PeftSettings | None = None, learning_rate: float | None = None, batch_size: int | None = None,
     per_device_train_batch_size: int | None = None, gradient_accumulation_steps: int | None = None, num_train_epochs: float = 1.0, max_steps: int = -1, lr_scheduler_type: Schedule = 'constant',
     warmup_steps: float = 0.0, optim: Optimizer = 'adamw_torch', weight_decay: float = 0.0, adam_beta1: float = 0.9, adam_beta2: float = 0.999, adam_epsilon: float = 1e-08, max_grad_norm: float = 1.0,
     gradient_checkpointing: bool = False, torch_compile: bool = False, disable_dropout: bool = True, seed: int = 42, output_dir: Location = 'runs/{model}-{data}-{time}', logging_steps: float = 1.0,
@@ -1300,6 +1327,7 @@ def grpo(
         dataset_test_split: the split to evaluate on (default: valid* or dev, if there is one)
         eval_fraction: share of the training prompts to hold out; 0 for no evaluation (default: 0.05 from 200 rows up, if there is no other held-out data)
         split_by: a column whose rows stay on one side of that split
+        split_clusters: keep rows that share a conversation or a completion, or nearly a prompt, on one side; false goes by the exact prompt alone (default: True)
         max_train_rows: train on a random sample of this size (also max_train_samples, max_samples)
         max_eval_rows: evaluate on a random sample of this size (also max_eval_samples)
         source_weights: each source's share of the rows that are drawn
@@ -1400,9 +1428,9 @@ def train(
     max_length: int | None = None, max_prompt_length: int | None = None, max_completion_length: int | None = None, overlong: Literal['cut', 'drop'] = 'cut', chat_template: str | None = None,
     chat_template_kwargs: dict[str, Any] | None = None, split_special_tokens: bool | None = None, src_lang: str | None = None, tgt_lang: str | None = None, language_codes: dict[str, str] | None = None,
     eval_data: DataSource | None = None, dataset_train_split: str | None = None, dataset_test_split: str | None = None, eval_fraction: float | None = None, split_by: str | None = None,
-    max_train_rows: int | None = None, max_eval_rows: int | None = None, source_weights: list[float] | None = None, weight_by: str | None = None, weights: dict[str, Any] | None = None,
-    use_peft: bool = False, merge_adapter: bool = False, lora_r: int = 16, lora_alpha: int = 32, lora_dropout: float = 0.0, lora_target_modules: list[str] | None = None,
-    lora_modules_to_save: list[str] | None = None, peft_config: PeftSettings | None = None, learning_rate: float | None = None, batch_size: int | None = None,
+    split_clusters: bool = True, max_train_rows: int | None = None, max_eval_rows: int | None = None, source_weights: list[float] | None = None, weight_by: str | None = None,
+    weights: dict[str, Any] | None = None, use_peft: bool = False, merge_adapter: bool = False, lora_r: int = 16, lora_alpha: int = 32, lora_dropout: float = 0.0,
+    lora_target_modules: list[str] | None = None, lora_modules_to_save: list[str] | None = None, peft_config: PeftSettings | None = None, learning_rate: float | None = None, batch_size: int | None = None,
     per_device_train_batch_size: int | None = None, gradient_accumulation_steps: int | None = None, num_train_epochs: float = 1.0, max_steps: int = -1, lr_scheduler_type: Schedule = 'linear',
     warmup_steps: float = 0.0, optim: Optimizer = 'adamw_torch', weight_decay: float = 0.0, adam_beta1: float = 0.9, adam_beta2: float = 0.999, adam_epsilon: float = 1e-08, max_grad_norm: float = 1.0,
     gradient_checkpointing: bool = False, torch_compile: bool = False, disable_dropout: bool = True, seed: int = 42, output_dir: Location = 'runs/{model}-{data}-{time}', logging_steps: float = 1.0,
@@ -1474,6 +1502,7 @@ def train(
         dataset_test_split: the split to evaluate on (default: valid* or dev, if there is one)
         eval_fraction: share of the training prompts to hold out; 0 for no evaluation (default: 0.05 from 200 rows up, if there is no other held-out data)
         split_by: a column whose rows stay on one side of that split
+        split_clusters: keep rows that share a conversation or a completion, or nearly a prompt, on one side; false goes by the exact prompt alone (default: True)
         max_train_rows: train on a random sample of this size (also max_train_samples, max_samples)
         max_eval_rows: evaluate on a random sample of this size (also max_eval_samples)
         source_weights: each source's share of the rows that are drawn
@@ -1535,9 +1564,27 @@ def train(
         predict_with_generate: have the policy complete every prompt, for chrF and the copy rate (default: in eval, on demonstrations and for encoder-decoders) (also generate_during_eval)
         max_new_tokens: a completion's budget (default: half as much again as the longest reference) (also generation_max_length)
         num_beams: above 1, beam search instead of greedy (default: 1) (also generation_num_beams)
-        logged_samples: held-out prompts whose completions, before and after, go to samples.jsonl (default: 4)
+        logged_samples: held-out prompts whose completions, before and after, go to samples.jsonl; 0 generates nothing, so the verdict cannot check them (default: 4)
         ref_model: the model to stay close to (default: model as it is at the start)
         loss_function: replaces the method's loss: a function from a preftune.Batch to a loss per row, as file.py:name
+    """
+
+def sweep(
+    method: Function = ..., *, config: Location | None = None, quiet: bool = False, over: Axes | None = None, json: bool = False, **options: Any,
+) -> dict[str, Any]:
+    r"""Search a method's settings, and keep the best run.
+
+    Returns the dict that the command prints as JSON.
+
+    Example:
+        preftune.sweep("dpo", model="distilbert/distilgpt2", data="pairs.jsonl", over={"beta": [0.1, 0.3]})
+
+    Args:
+        config: a YAML file of options, or the name of a shipped recipe; flags win over it
+        quiet: print no progress or notes: only warnings, errors and the result
+        method: a command that trains, such as dpo, or your own method as file.py:Class
+        over: options to search, each as NAME=A,B,C (default: the learning rate, and beta where there is one)
+        json: print one JSON object
     """
 
 def generate(
@@ -1651,7 +1698,7 @@ def score(
     split: str | None = None, max_length: int | None = None, max_prompt_length: int | None = None, max_completion_length: int | None = None, overlong: Literal['cut', 'drop'] = 'cut',
     chat_template: str | None = None, chat_template_kwargs: dict[str, Any] | None = None, split_special_tokens: bool | None = None, src_lang: str | None = None, tgt_lang: str | None = None,
     language_codes: dict[str, str] | None = None, judge_template: str | None = None, judge_labels: list[str] | None = None, as_: Literal['judge', 'policy'] | None = None, reward_label: str | None = None,
-    output: Location | None = None, column_prefix: str | None = None, resume: bool = True,
+    reward_function: Functions | None = None, output: Location | None = None, column_prefix: str | None = None, resume: bool = True,
 ) -> list[dict[str, Any]]:
     r"""Add a model's scores to every row.
 
@@ -1713,6 +1760,7 @@ def score(
         judge_labels: the two verdicts, for {a} and for {b} (default: as trained, else A B)
         as_: use a language model as a judge, or a judge as a policy (default: as trained) [judge, policy]
         reward_label: for a classifier, the label whose logit is the score
+        reward_function: instead of a model, one or more functions, as file.py:name or module:name; they are added up (also reward_funcs)
         output: a new .jsonl or .csv file (default: standard output)
         column_prefix: put in front of the names of the new columns
         resume: continue an interrupted job with this output; false starts it again (default: True)
@@ -1729,8 +1777,8 @@ def eval(
     split: str | None = None, max_length: int | None = None, max_prompt_length: int | None = None, max_completion_length: int | None = None, overlong: Literal['cut', 'drop'] = 'cut',
     chat_template: str | None = None, chat_template_kwargs: dict[str, Any] | None = None, split_special_tokens: bool | None = None, src_lang: str | None = None, tgt_lang: str | None = None,
     language_codes: dict[str, str] | None = None, judge_template: str | None = None, judge_labels: list[str] | None = None, as_: Literal['judge', 'policy'] | None = None, reward_label: str | None = None,
-    by: str | None = None, max_eval_rows: int | None = None, json: bool = False, predict_with_generate: bool | None = None, max_new_tokens: int | None = None, num_beams: int = 1,
-    ref_model: ModelSource | None = None, beta: float | None = None, preview: int = 3,
+    reward_function: Functions | None = None, by: str | None = None, max_eval_rows: int | None = None, json: bool = False, predict_with_generate: bool | None = None, max_new_tokens: int | None = None,
+    num_beams: int = 1, ref_model: ModelSource | None = None, beta: float | None = None, preview: int = 3,
 ) -> dict[str, Any]:
     r"""Measure a model on labelled data.
 
@@ -1792,6 +1840,7 @@ def eval(
         judge_labels: the two verdicts, for {a} and for {b} (default: as trained, else A B)
         as_: use a language model as a judge, or a judge as a policy (default: as trained) [judge, policy]
         reward_label: for a classifier, the label whose logit is the score
+        reward_function: instead of a model, one or more functions, as file.py:name or module:name; they are added up (also reward_funcs)
         by: also give the metrics for each value of this column
         max_eval_rows: measure a random sample of this size
         json: print one JSON object
@@ -1907,7 +1956,7 @@ def compare(
     *, model: ModelSource = ..., base_model: Location | None = None, tokenizer: TokenizerSource | None = None, model_revision: str | None = None, trust_remote_code: bool = False,
     dtype: Literal['auto', 'float32', 'bfloat16', 'float16'] = 'auto', bf16: bool = False, fp16: bool = False, load_in_4bit: bool | None = None, load_in_8bit: bool | None = None,
     bnb_4bit_quant_type: Literal['nf4', 'fp4'] = 'nf4', bnb_4bit_use_double_quant: bool = True, use_cpu: bool = False, fast_path: bool = True, attn_implementation: str | None = None,
-    max_batch_tokens: int | None = None, data: DataSource = ..., dataset_config: str | None = None, dataset_revision: str | None = None, data_dir: str | None = None, split_column: str = 'split',
+    max_batch_tokens: int | None = None, data: DataSource | None = None, dataset_config: str | None = None, dataset_revision: str | None = None, data_dir: str | None = None, split_column: str = 'split',
     skip_bad_rows: bool = False, sanity_checks: bool = True, encoding: str | None = None, sheet: str | None = None, csv_quoting: bool = True, columns: dict[str, str] | None = None,
     prompt_template: str | None = None, prefixes: dict[str, str] | None = None, prefix_column: str | None = None, prefer: str | None = None, winner_values: list[str] | None = None,
     ranked: Literal['best_first', 'worst_first'] | None = None, pairing: Pairing | None = None, threshold: float | None = None, config: Location | None = None, quiet: bool = False,
@@ -1917,14 +1966,14 @@ def compare(
     judge_template: str | None = None, judge_labels: list[str] | None = None, reward_model: Models | None = None, reward_label: Labels | None = None, reward_function: Functions | None = None,
     reward_timeout: float | None = None, judge: ModelSource | None = None, reference_column: str | None = None, reward_weights: list[float] | None = None, missing_eos_penalty: float = 0.0,
     num_samples: int = 1, do_sample: bool | None = None, temperature: float = 1.0, top_k: int = 0, top_p: float = 1.0, num_beams: int = 1, length_penalty: float = 1.0, seed: int = 42,
-    by: str | None = None, max_eval_rows: int | None = None, json: bool = False, baseline: ModelSource = ..., preview: int = 3, output: Location | None = None,
+    by: str | None = None, max_eval_rows: int | None = None, json: bool = False, baseline: ModelSource | None = None, preview: int = 3, output: Location | None = None,
 ) -> dict[str, Any]:
     r"""Say whether one policy beats another.
 
     Returns the dict that the command prints as JSON.
 
     Example:
-        preftune.compare(model="runs/dpo", baseline="runs/sft", data="prompts.jsonl", judge="runs/judge")
+        preftune.compare(model="runs/dpo", judge="runs/judge")
 
     Args:
         model: a hub id, or a model, adapter, run or checkpoint folder (also model_name_or_path)
@@ -1943,7 +1992,7 @@ def compare(
         fast_path: compute each token once; false runs the model the plain, padded way (default: True)
         attn_implementation: transformers' attention for the plain path: eager, sdpa, flash_attention_2
         max_batch_tokens: tokens in a micro-batch; lower it if out of memory (default: by device and free memory)
-        data: one or more files, folders, globs, hub ids or save_to_disk folders (also dataset_name)
+        data: prompts, as for `generate` (default: the run's held-out ones) (also dataset_name)
         dataset_config: the configuration of a data set on the hub
         dataset_revision: its branch, tag or commit
         data_dir: the subfolder to read, of a folder or a data set on the hub
@@ -2000,7 +2049,7 @@ def compare(
         by: also give the metrics for each value of this column
         max_eval_rows: measure a random sample of this size
         json: print one JSON object
-        baseline: the policy to compare model with, named in the same way
+        baseline: the policy to compare model with, named in the same way (default: the start of its run)
         preview: prompts to show with both completions (default: 3)
         output: a new JSON file for the metrics and all completions, which `report` shows
     """

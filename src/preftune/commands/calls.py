@@ -9,6 +9,7 @@ from typing import Any
 
 from preftune.commands import COMMANDS
 from preftune.config.schema import Option, Setting, options_of, spellings
+from preftune.config.sweeping import SweepOptions
 from preftune.config.training import MethodChoice
 from preftune.console import console_settings, say
 from preftune.distributed import Distributed
@@ -69,7 +70,9 @@ def signature_of(cls: type) -> Signature:
         )
         for option in options_of(cls).values()
     ]
-    parameters += [Parameter("options", Parameter.VAR_KEYWORD)] if issubclass(cls, MethodChoice) else []
+    parameters += (
+        [Parameter("options", Parameter.VAR_KEYWORD)] if issubclass(cls, MethodChoice | SweepOptions) else []
+    )
     return Signature(sorted(parameters, key=lambda parameter: parameter.kind))
 
 

@@ -1,19 +1,33 @@
 """`compare`."""
 
-import json
-from pathlib import Path
-from typing import Any
+from __future__ import annotations
 
+import json
+from dataclasses import replace
+from itertools import count
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from preftune.commands.reporting import report_of
 from preftune.config.decoding import CompareOptions
-from preftune.console import say
+from preftune.console import say, warnings_kept
 from preftune.data.examples import Example, Opening
-from preftune.data.layouts.columns import require_column
+from preftune.data.layouts.columns import Columns, require_column
 from preftune.data.splits.choosing import inference_split
+from preftune.data.splits.held_out import held_out_prompts
+from preftune.data.splits.overlap import overlap_with
+from preftune.data.splits.split import Split
 from preftune.errors import PreftuneError
 from preftune.evaluation import diagnostics, verdicts
+from preftune.evaluation.history import History
+from preftune.kinds import Metrics
 from preftune.models.loading.record import saved_columns
 from preftune.outputs import require_new, written_whole
-from preftune.run_format import FORMAT_VERSION
+from preftune.run_format import FORMAT_VERSION, run_folder_of
+
+if TYPE_CHECKING:
+    from preftune.evaluation.comparison import Match
+    from preftune.models.loading.info import ModelInfo
 
 
 def main(options: CompareOptions) -> dict[str, Any]:
@@ -24,34 +38,81 @@ def main(options: CompareOptions) -> dict[str, Any]:
         )
     if output:
         require_new(output)
+    folder = run_folder_of(options.model)
+    run = History.read(folder) if folder else None
+    against_the_start, on_held_out = options.baseline is None, options.data is None
+    options = _with_defaults(options, run)
     saved = saved_columns(options.model, options.model_revision) or saved_columns(options.baseline, None)
-    split = inference_split(options, (Example, Opening), saved)
+    if folder and on_held_out:
+        split = held_out_prompts(folder, saved or Columns())
+    else:
+        split = inference_split(options, (Example, Opening), saved)
     if options.by:
         require_column(split.rows, options.by, "--by")
     split.limit(options.max_eval_rows, seed=0, spread=True)
 
-    from preftune.evaluation.comparison import compare_policies, describe_matches, trained_against
+    metrics, matches, warned = _measure(
+        options, split, run if against_the_start else None, on_held_out=on_held_out
+    )
+    own_run = History.of_model(options.model)
+    metrics |= overlap_with(options.model, split.examples) | diagnostics.replaced_weights(warned)
+    metrics |= verdicts.on_comparison(metrics, own_run).as_dict()
+    metrics |= {
+        "warnings": [*sorted(warned), *diagnostics.of_comparison(metrics, own_run)],
+        "run": own_run and own_run.digest,
+        "rows": split.row_log.as_dict(),
+        "samples": [match.as_dict() for match in matches],
+    }
+    if output:
+        _write(metrics, output)
+    if own_run and against_the_start:
+        _add_to_the_report(metrics, own_run.folder, output)
+    return metrics
+
+
+def _with_defaults(options: CompareOptions, run: History | None) -> CompareOptions:
+    if options.baseline is not None and options.data is not None:
+        return options
+    if run is None:
+        lacking = "--baseline" if options.baseline is None else "--data"
+        raise PreftuneError(
+            f"{lacking} is missing, and --model is not a run's folder, which would supply it.",
+            "Give the policy to compare with in --baseline, and prompts in --data.",
+        )
+    start = run.options.get("model") if options.baseline is None else options.baseline
+    if start is None:
+        raise PreftuneError(f"the run in {run.folder} began from a model in memory.", "Give --baseline.")
+    budget = options.max_new_tokens or (
+        None if options.max_completion_length else run.options.get("max_new_tokens")
+    )
+    return replace(options, baseline=start, max_new_tokens=budget)
+
+
+def _measure(
+    options: CompareOptions, split: Split, run: History | None, *, on_held_out: bool
+) -> tuple[Metrics, list[Match], set[str]]:
+    """With the warnings that were printed meanwhile. `run` is given if the baseline is its start."""
+    from preftune.evaluation import comparison
     from preftune.evaluation.metrics import places_by
     from preftune.evaluation.policy import PolicyGenerator
-    from preftune.models.loading.locating import locate_reference
-    from preftune.rewards.judges import JudgeReward
     from preftune.rewards.loading import load_rewards
 
     policy = PolicyGenerator.of(options, split)
     info = policy.spec.info
-    baseline = policy.baseline(locate_reference(options.baseline, info), split)
+    baseline = policy.baseline(_locate_baseline(options, info, run), split, same_prompts=on_held_out)
     split.row_log.report("data")
     reward = load_rewards(options, split.columns, baseline.examples, each=2)
-    matches = compare_policies(policy, baseline, reward)
+    with warnings_kept() as warned:
+        matches = comparison.compare_policies(policy, baseline, reward)
 
+    known = info.record.scorers if info.record else []
     metrics = {
         "format_version": FORMAT_VERSION,
         "model": _name(options.model),
         "baseline": _name(options.baseline),
-        "scored_by": [scorer.rpartition("@")[0] for scorer in reward.scorers],
-        "trained_against": trained_against(info, reward, options),
-        **describe_matches(matches),
-        **{"share_a": own.share_a for own in reward.sources.values() if isinstance(own, JudgeReward)},  # noqa: B035
+        **comparison.describe_scorers(reward, known),
+        **({} if known else {"trained_against": comparison.named_in_its_recipe(info, options)}),
+        **comparison.describe_matches(matches),
     }
     if "kl" in metrics and (options.greedy or options.num_beams > 1 or options.top_k or options.top_p < 1):
         say(
@@ -61,13 +122,41 @@ def main(options: CompareOptions) -> dict[str, Any]:
     if options.by:
         subsets = places_by([match.own.example for match in matches], options.by)
         metrics["by_column"] = options.by
-        metrics["by"] = {name: describe_matches([matches[p] for p in own]) for name, own in subsets.items()}
-    metrics |= verdicts.on_comparison(metrics).as_dict() | {"warnings": [*diagnostics.of_comparison(metrics)]}
-    metrics |= {"rows": split.row_log.as_dict(), "samples": [match.as_dict() for match in matches]}
-    if output:
-        with written_whole(output) as file:
-            json.dump(metrics, file, ensure_ascii=False, indent=1)
-    return metrics
+        metrics["by"] = {
+            name: comparison.describe_matches([matches[p] for p in own]) for name, own in subsets.items()
+        }
+    return metrics, matches, warned
+
+
+def _locate_baseline(options: CompareOptions, policy: ModelInfo, run: History | None) -> ModelInfo:
+    from preftune.models.loading.locating import locate, locate_reference
+
+    if run is None:
+        return locate_reference(options.baseline, policy)
+    # A start that has moved was given in --base_model, if the model is an adapter on it.
+    start = policy.weights[0] if options.baseline == policy.declared_base else options.baseline
+    try:
+        return locate(
+            start, run.options.get("model_revision"), options.trust_remote_code, run.options.get("base_model")
+        )
+    except PreftuneError as error:
+        raise PreftuneError(f"the run's start is gone: {error.problem}", "Name it in --baseline.") from None
+
+
+def _add_to_the_report(metrics: Metrics, folder: Path, output: Path | None) -> None:
+    """Hours of generating are not lost to a folder that cannot be written."""
+    names = (folder / f"comparison{f'-{number}' * (number > 1)}.json" for number in count(1))
+    try:
+        if not (output and output.resolve() in map(Path.resolve, folder.glob("comparison*.json"))):
+            _write(metrics, next(name for name in names if not name.exists()))
+        say("report", f"{report_of(folder)} now shows this comparison")
+    except PreftuneError as error:
+        say("warning", f"the comparison is not in the run's report: {error.problem}")
+
+
+def _write(metrics: Metrics, path: Path) -> None:
+    with written_whole(path) as file:
+        json.dump(metrics, file, ensure_ascii=False, indent=1)
 
 
 def _name(model: Any) -> str:

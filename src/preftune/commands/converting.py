@@ -6,7 +6,8 @@ from typing import Any
 from preftune.commands.rows import RowOutput
 from preftune.config.inference import ConvertOptions
 from preftune.data.cells import column_value
-from preftune.data.examples import Demonstration, Example, Labelled, Pair
+from preftune.data.examples import Example
+from preftune.data.layouts.plain import plain_row
 from preftune.data.layouts.recognition import wanted_as
 from preftune.data.layouts.sampled import END_MARKS, SAMPLED_FROM, SCORED_BY, made_by_pairs
 from preftune.data.layouts.stream import Stream
@@ -22,24 +23,13 @@ def main(options: ConvertOptions) -> Iterator[dict[str, Any]]:
     for column in options.keep_columns or []:
         if not stream.has_column(column):
             raise PreftuneError(f"{stream.row_log.source} has no column {column}.", "Correct --keep_columns.")
-    rows = (_plain_row(example, options.keep_columns or []) for example in stream.examples())
+    rows = (_with_columns(example, options.keep_columns or []) for example in stream.examples())
     yield from output.write(rows)
     stream.row_log.report("data")
 
 
-def _plain_row(example: Example, others: list[str]) -> dict[str, Any]:
-    row: dict[str, Any] = {"prompt": example.prompt}
-    if isinstance(example, Pair):
-        row |= {"chosen": example.chosen, "rejected": example.rejected}
-        row |= {"margin": example.margin} if example.margin else {}
-    elif isinstance(example, Labelled):
-        row |= {"completion": example.completion, "label": example.good}
-    elif isinstance(example, Demonstration) and example.scope == "conversation":
-        row = {"messages": [*example.prompt, *example.completion]}
-    elif isinstance(example, Demonstration):
-        whole = example.scope == "document"
-        row = {"text": example.completion} if whole else row | {"completion": example.completion}
-    row |= {"tools": example.tools} if example.tools else {}
+def _with_columns(example: Example, others: list[str]) -> dict[str, Any]:
+    row = plain_row(example)
     sampled = made_by_pairs(example.row.values)
     if sampled:
         known = [name for name in (SAMPLED_FROM, SCORED_BY, "lang") if name in example.row.values]

@@ -2,25 +2,33 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from preftune.config.inference import EvalOptions
+from preftune.config.sampling import listed
 from preftune.console import say, warnings_kept
 from preftune.data.examples import Demonstration, Labelled, Pair
 from preftune.data.layouts.columns import require_column
 from preftune.data.lazy import mapped, taken
 from preftune.data.splits.choosing import inference_split
+from preftune.data.splits.overlap import overlap_with
 from preftune.data.splits.split import Split
 from preftune.errors import PreftuneError
 from preftune.evaluation import diagnostics, verdicts
+from preftune.evaluation.history import History
 from preftune.kinds import Ranking, Role
 from preftune.methods.base import Batch
 from preftune.models.loading.record import saved_columns
 
 if TYPE_CHECKING:
     from preftune.evaluation.evaluator import Evaluator
-    from preftune.evaluation.generation_eval import GenerationEval
+    from preftune.evaluation.generation_eval import GenerationEval, Prediction
+    from preftune.evaluation.metrics import Evaluation
     from preftune.models.loading.info import ModelInfo
+
+    Measured = tuple[Evaluation, Sequence[Prediction], set[str]]
+    """With what a policy generated, and any warnings about its weights."""
 
 
 def main(options: EvalOptions) -> dict[str, Any]:
@@ -29,21 +37,55 @@ def main(options: EvalOptions) -> dict[str, Any]:
     if options.by:
         require_column(split.rows, options.by, "--by")
     split.limit(options.max_eval_rows, seed=0)
-    rated = isinstance(split.examples[0], Pair | Labelled)
 
-    from preftune.evaluation.evaluator import Evaluator
     from preftune.evaluation.generation_eval import chrf_metrics
-    from preftune.evaluation.metrics import Evaluation, places_by
+    from preftune.evaluation.metrics import places_by
+
+    measure = _of_functions if options.reward_function else _of_a_model
+    measured, predictions, about_weights = measure(options, split)
+    metrics = measured.metrics | chrf_metrics(predictions)
+    if options.by:
+        written = places_by(mapped(lambda own: own.sample.example, predictions), options.by)
+        metrics["by_column"] = options.by
+        metrics["by"] = {
+            name: measured.of_rows(rows).metrics | chrf_metrics(taken(predictions, written.get(name, [])))
+            for name, rows in places_by(measured.batch.examples, options.by).items()
+        }
+    if measured.ranked:
+        metrics["mistakes"] = measured.ranked.mistakes(options.preview)
+    if predictions:
+        metrics["samples"] = [p.as_dict() for p in predictions[: options.preview]]
+    metrics |= overlap_with(options.model, measured.batch.examples) | diagnostics.replaced_weights(
+        about_weights
+    )
+    run = History.of_model(options.model)
+    verdict = verdicts.on_evaluation(metrics, run)
+    metrics |= (verdict.as_dict() if verdict else {}) | {
+        "warnings": [*sorted(about_weights), *diagnostics.of_evaluation(metrics, run)]
+    }
+    return metrics | {"rows": split.row_log.as_dict()}
+
+
+def _of_functions(options: EvalOptions, split: Split) -> Measured:
+    from preftune.evaluation.given_rewards import GivenRewards
+    from preftune.evaluation.metrics import Evaluation
+
+    _require_rated(split, "a reward function")
+    split.row_log.report("data")
+    batch = GivenRewards(listed(options.reward_function), split.examples).batch()
+    return Evaluation(batch, "reward", in_log_odds=False), [], set()
+
+
+def _of_a_model(options: EvalOptions, split: Split) -> Measured:
+    from preftune.evaluation.evaluator import Evaluator
+    from preftune.evaluation.metrics import Evaluation
     from preftune.generation.local_sampler import make_local_sampler
 
     evaluator = Evaluator.of(options, split)
     info, role = evaluator.spec.info, evaluator.spec.role
-    if not rated and role == "reward":
-        raise PreftuneError(
-            f"a reward model is measured on pairs or labelled rows, and {split.row_log.source} has none.",
-            "Give --data columns named chosen and rejected.",
-        )
-    may_have_reference = rated and role == "policy"
+    if role == "reward":
+        _require_rated(split, "a reward model")
+    may_have_reference = isinstance(split.examples[0], Pair | Labelled) and role == "policy"
     if options.ref_model not in (None, "none") and not may_have_reference:
         raise PreftuneError(
             "--ref_model is only for a policy measured on pairs or labelled completions.", "Remove it."
@@ -64,24 +106,15 @@ def main(options: EvalOptions) -> dict[str, Any]:
     predictions = (
         generation_eval.run(make_local_sampler(evaluator.scorer, evaluator.spec)) if generation_eval else []
     )
+    return measured, predictions, about_weights
 
-    metrics = measured.metrics | chrf_metrics(predictions)
-    if options.by:
-        written = places_by(mapped(lambda own: own.sample.example, predictions), options.by)
-        metrics["by_column"] = options.by
-        metrics["by"] = {
-            name: measured.of_rows(rows).metrics | chrf_metrics(taken(predictions, written.get(name, [])))
-            for name, rows in places_by(measured.batch.examples, options.by).items()
-        }
-    if measured.ranked:
-        metrics["mistakes"] = measured.ranked.mistakes(options.preview)
-    if predictions:
-        metrics["samples"] = [p.as_dict() for p in predictions[: options.preview]]
-    verdict = verdicts.on_evaluation(metrics)
-    metrics |= (verdict.as_dict() if verdict else {}) | {
-        "warnings": [*sorted(about_weights), *diagnostics.of_evaluation(metrics)]
-    }
-    return metrics | {"rows": split.row_log.as_dict()}
+
+def _require_rated(split: Split, scorer: str) -> None:
+    if not isinstance(split.examples[0], Pair | Labelled):
+        raise PreftuneError(
+            f"{scorer} is measured on pairs or labelled rows, and {split.row_log.source} has none.",
+            "Give --data columns named chosen and rejected.",
+        )
 
 
 def _generation_eval(evaluator: Evaluator, split: Split, options: EvalOptions) -> GenerationEval | None:

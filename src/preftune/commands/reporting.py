@@ -4,10 +4,10 @@ from pathlib import Path
 
 from preftune.config.inference import ReportOptions
 from preftune.config.sampling import listed
-from preftune.console import say
+from preftune.console import console_settings, say
 from preftune.errors import PreftuneError
 from preftune.evaluation.history import History
-from preftune.evaluation.report.page import page_of
+from preftune.evaluation.report.page import page_of, place_for_report
 from preftune.kinds import Metrics
 from preftune.outputs import require_writable, write_text
 from preftune.run_format import REPORT_FILE, is_a_report, read_mapping
@@ -36,6 +36,12 @@ def main(options: ReportOptions) -> Path:
     output.parent.mkdir(parents=True, exist_ok=True)
     write_text(output, page_of(runs, comparisons))
     return output
+
+
+def report_of(folder: Path) -> Path:
+    """Write a run's own page again."""
+    with console_settings(quiet=True):
+        return main(ReportOptions(runs=[folder], output=place_for_report(folder)))
 
 
 def _comparison(file: Path) -> Metrics:

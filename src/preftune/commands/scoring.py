@@ -7,11 +7,13 @@ from functools import partial
 from itertools import chain
 from typing import TYPE_CHECKING, Any
 
-from preftune.commands.journal import Journal, job_of, journal_of
+from preftune.commands.journal import job_of, journal_of
 from preftune.commands.rows import RowOutput
 from preftune.config.inference import ScoreOptions
+from preftune.config.sampling import listed
 from preftune.data.examples import Demonstration, Labelled, Pair, Row
 from preftune.data.splits.choosing import inference_split
+from preftune.data.splits.split import Split
 from preftune.models.loading.record import saved_columns
 
 if TYPE_CHECKING:
@@ -25,16 +27,30 @@ def main(options: ScoreOptions) -> Iterator[dict[str, Any]]:
     output = RowOutput(options.output, options.column_prefix)
     saved = saved_columns(options.model, options.model_revision)
     split = inference_split(options, (Pair, Labelled, Demonstration), saved, row_by_row=True)
+    names = ["chosen_score", "rejected_score"] if isinstance(split.examples[0], Pair) else ["score"]
+    if options.reward_function:
+        output.require_free(names, split.rows)
+        return _of_functions(split, names, output, options)
 
     from preftune.evaluation.evaluator import Evaluator
 
     evaluator = Evaluator.of(options, split)
     judging = evaluator.spec.role == "judge"
-    names = ["chosen_score", "rejected_score"] if isinstance(split.examples[0], Pair) else ["score"]
     columns = _VERDICTS if judging else names
     output.require_free(columns, split.rows)
 
     return _scored(evaluator, split.rows, columns, output, options)
+
+
+def _of_functions(
+    split: Split, columns: Sequence[str], output: RowOutput, options: ScoreOptions
+) -> Iterator[dict[str, Any]]:
+    from preftune.evaluation.given_rewards import GivenRewards
+
+    split.row_log.report("data")
+    scores = GivenRewards(listed(options.reward_function), split.examples).by_example()
+    scored = zip((example.row for example in split.examples), scores, strict=True)
+    return output.write(_extended(split.rows, scored, columns, output))
 
 
 def _scored(
@@ -44,19 +60,21 @@ def _scored(
     output: RowOutput,
     options: ScoreOptions,
 ) -> Iterator[dict[str, Any]]:
-    def extended(journal: Journal) -> Iterator[dict[str, Any]]:
-        new = (journal.add({"scores": scores}) for _, scores in evaluator.scores_by_row(journal.done))
-        scored = zip(
-            (item.example.row for item in evaluator.items), chain(journal.earlier(), new), strict=True
-        )
-        upcoming = next(scored, None)
-        for row in rows:
-            if upcoming and upcoming[0] == row:
-                yield output.extended(row, dict(zip(columns, upcoming[1]["scores"], strict=True)))
-                upcoming = next(scored, None)
-            else:
-                yield output.extended(row, dict.fromkeys(columns))
-
     job = partial(job_of, options, evaluator.scorer.model, enumerate(evaluator.items))
     with journal_of(output.path, job, resume=options.resume) as journal:
-        yield from output.write(extended(journal))
+        new = (journal.add({"scores": scores}) for _, scores in evaluator.scores_by_row(journal.done))
+        scores = (entry["scores"] for entry in chain(journal.earlier(), new))
+        scored = zip((item.example.row for item in evaluator.items), scores, strict=True)
+        yield from output.write(_extended(rows, scored, columns, output))
+
+
+def _extended(
+    rows: Sequence[Row], scored: Iterator[tuple[Row, list[float]]], columns: Sequence[str], output: RowOutput
+) -> Iterator[dict[str, Any]]:
+    upcoming = next(scored, None)
+    for row in rows:
+        if upcoming and upcoming[0] == row:
+            yield output.extended(row, dict(zip(columns, upcoming[1], strict=True)))
+            upcoming = next(scored, None)
+        else:
+            yield output.extended(row, dict.fromkeys(columns))

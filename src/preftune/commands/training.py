@@ -19,33 +19,45 @@ _FOR_HELD_OUT = ("max_eval_rows", "eval_steps", "predict_with_generate")
 
 def main(method: BaseMethod) -> Run:
     with console_settings(silent=not Distributed.from_env().is_main):
-        if isinstance(method, OnlineMethod):
-            require_a_reward(method, method.name)
+        require_what_it_needs(method)
         folder = RunFolder.of(method, method.data)
-        train, held_out = training_splits(
-            method, method.kinds, saved_columns(method.model, method.model_revision)
-        )
-        _prepare(held_out, method)
-        method.check_hub()
-        if method.remove_unused_columns is not None:
-            say("note", "--remove_unused_columns has no effect: columns are chosen by the data's layout")
+        train, held_out = splits_of(method)
 
         from preftune.training.run import run_training
 
         return run_training(method, train, held_out, folder)
 
 
-def _prepare(held_out: Split | None, method: BaseMethod) -> None:
-    if held_out:
-        held_out.limit(method.max_eval_rows, method.seed)
-    elif method.tracks_the_best:
+def require_what_it_needs(method: BaseMethod) -> None:
+    if isinstance(method, OnlineMethod):
+        require_a_reward(method, method.name)
+
+
+def splits_of(method: BaseMethod) -> tuple[Split, Split | None]:
+    train, held_out = training_splits(
+        method, method.kinds, saved_columns(method.model, method.model_revision)
+    )
+    _check_held_out(held_out, method)
+    method.check_hub()
+    if method.remove_unused_columns is not None:
+        say("note", "--remove_unused_columns has no effect: columns are chosen by the data's layout")
+    return train, held_out
+
+
+def _check_held_out(held_out: Split | None, method: BaseMethod) -> None:
+    if method.verdict_rewards and not held_out:
+        raise PreftuneError(
+            "there are no held-out prompts for a win rate.", "Give --eval_data or --eval_fraction."
+        )
+    if not held_out and method.tracks_the_best:
         raise PreftuneError(
             "there is no held-out data to pick the best checkpoint by.",
             "Give --eval_data or --eval_fraction.",
         )
-    elif method.eval_strategy not in (None, "no") or any(
-        getattr(method, name, None) for name in _FOR_HELD_OUT
-    ):
+    expected = method.eval_strategy not in (None, "no") or any(
+        getattr(method, n, None) for n in _FOR_HELD_OUT
+    )
+    if expected and not held_out:
         say("warning", "there is no held-out data to evaluate on; see --eval_data and --eval_fraction")
     if held_out and method.tracks_the_best:
         if "(test)" in held_out.row_log.source:

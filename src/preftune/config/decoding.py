@@ -5,7 +5,7 @@ from typing import Annotated
 
 from preftune.config.inference import MeasureOptions, RowOutputOptions, SplitChoice
 from preftune.config.sampling import RewardOptions, require_a_reward
-from preftune.config.schema import About, Location, ModelSource
+from preftune.config.schema import About, DataSource, Location, ModelSource
 from preftune.errors import PreftuneError
 from preftune.kinds import Pairing
 
@@ -123,7 +123,18 @@ class PairsOptions(DecodingOptions):
 class CompareOptions(MeasureOptions, DecodingOptions):
     """Comparison"""
 
-    baseline: Annotated[ModelSource, About("the policy to compare --model with, named in the same way")]
+    baseline: Annotated[
+        ModelSource | None,
+        About("the policy to compare --model with, named in the same way (default: the start of its run)"),
+    ] = None
+    data: Annotated[
+        DataSource | None,
+        About(
+            "prompts, as for `generate` (default: the run's held-out ones)",
+            aliases=("dataset_name",),
+            several=True,
+        ),
+    ] = None  # type: ignore[assignment]
     preview: Annotated[int, About("prompts to show with both completions", at_least=0)] = 3
     output: Annotated[
         Location | None, About("a new JSON file for the metrics and all completions, which `report` shows")

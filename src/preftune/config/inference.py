@@ -1,13 +1,14 @@
 """Options of the commands that neither train nor generate."""
 
-from dataclasses import dataclass
-from typing import Annotated, Literal
+from dataclasses import dataclass, fields
+from typing import Annotated, ClassVar, Literal
 
 from preftune.config.common import JudgeOptions
 from preftune.config.reading import ReadOptions, RecipeOptions
 from preftune.config.running import HubOptions
 from preftune.config.sampling import GenerationEvalOptions
-from preftune.config.schema import About, DataSource, Location, Locations, ModelSource
+from preftune.config.schema import About, DataSource, Functions, Location, Locations, ModelSource
+from preftune.errors import PreftuneError
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,6 +41,40 @@ class InferenceOptions(UseOptions, SplitChoice):
 
 
 @dataclass(frozen=True, kw_only=True)
+class ScoringOptions(InferenceOptions):
+    """Model"""
+
+    model: Annotated[
+        ModelSource,
+        About("a hub id, or a model, adapter, run or checkpoint folder", aliases=("model_name_or_path",)),
+    ] = None  # type: ignore[assignment]
+    reward_function: Annotated[
+        Functions | None,
+        About(
+            "instead of a model, one or more functions, as file.py:name or module:name; they are added up",
+            aliases=("reward_funcs",),
+        ),
+    ] = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.model is None and not self.reward_function:
+            raise PreftuneError(
+                "--model is missing.",
+                "Give a hub id, or a model, adapter, run or checkpoint folder; or give --reward_function.",
+            )
+        for_a_model = {own.name for own in fields(UseOptions)} - {own.name for own in fields(ReadOptions)}
+        for name in sorted(for_a_model | set(self._for_a_model)) if self.reward_function else ():
+            if getattr(self, name) != getattr(type(self), name):
+                raise PreftuneError(
+                    f"--{name.rstrip('_')} is given, but --reward_function scores without a model.",
+                    "Remove one of the two.",
+                )
+
+    _for_a_model: ClassVar[tuple[str, ...]] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
 class RowOutputOptions:
     """Output"""
 
@@ -51,7 +86,7 @@ class RowOutputOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ScoreOptions(RowOutputOptions, InferenceOptions):
+class ScoreOptions(RowOutputOptions, ScoringOptions):
     pass
 
 
@@ -65,8 +100,10 @@ class MeasureOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
-class EvalOptions(GenerationEvalOptions, MeasureOptions, InferenceOptions):
+class EvalOptions(GenerationEvalOptions, MeasureOptions, ScoringOptions):
     """Evaluation"""
+
+    _for_a_model = ("ref_model", "beta", "predict_with_generate", "max_new_tokens", "num_beams")
 
     ref_model: Annotated[
         ModelSource | None,

@@ -41,6 +41,7 @@ if TYPE_CHECKING:
     Function: TypeAlias = str | Callable[..., Any]
     Functions: TypeAlias = Function | Sequence[Function]
     PeftSettings: TypeAlias = PeftConfig | dict[str, Any]
+    Axes: TypeAlias = Names | Mapping[str, Sequence[Any]]
     Settings: TypeAlias = Location | dict[str, Any]
     ModelSource: TypeAlias = Location | nn.Module
     TokenizerSource: TypeAlias = Location | PreTrainedTokenizerBase
@@ -50,7 +51,7 @@ else:
     Locations = Functions = list[str] | Live
     PeftSettings = dict[str, Any] | Live
     Names = list[str]
-    ModelSource = Function = Settings = TokenizerSource = DataSource = str | Live
+    Axes = ModelSource = Function = Settings = TokenizerSource = DataSource = str | Live
 
 
 class Setting(NamedTuple):

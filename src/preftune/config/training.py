@@ -4,10 +4,10 @@ import json
 from dataclasses import dataclass, fields
 from typing import Annotated, Any, ClassVar, Literal
 
-from preftune.config.common import CommonOptions
+from preftune.config.common import CommonOptions, ModelOptions
 from preftune.config.running import CheckpointOptions, HubOptions, ScaleOptions, Strategy, TrackerOptions
-from preftune.config.sampling import GenerationEvalOptions
-from preftune.config.schema import About, DataSource, Function, Location, ModelSource, PeftSettings
+from preftune.config.sampling import GenerationEvalOptions, Labels, Models, RewardOptions
+from preftune.config.schema import About, DataSource, Function, Functions, Location, ModelSource, PeftSettings
 from preftune.distributed import Distributed
 from preftune.errors import PreftuneError
 
@@ -53,6 +53,13 @@ class SplitOptions:
     split_by: Annotated[
         str | None, About("a column whose rows stay on one side of that split", excludes=_NAMED_HELD_OUT)
     ] = None
+    split_clusters: Annotated[
+        bool,
+        About(
+            "keep rows that share a conversation or a completion, or nearly a prompt, on one side; false "
+            "goes by the exact prompt alone"
+        ),
+    ] = True
     max_train_rows: Annotated[
         int | None,
         About(
@@ -172,8 +179,29 @@ class EvalSampleOptions(GenerationEvalOptions):
     """Generation during evaluation"""
 
     logged_samples: Annotated[
-        int, About("held-out prompts whose completions, before and after, go to samples.jsonl", at_least=0)
+        int,
+        About(
+            "held-out prompts whose completions, before and after, go to samples.jsonl; 0 generates nothing, "
+            "so the verdict cannot check them",
+            at_least=0,
+        ),
     ] = 4
+
+
+@dataclass(frozen=True, kw_only=True)
+class WinRateOptions:
+    """A scorer for the verdict, which is then the win rate against the start (it is not trained on)"""
+
+    reward_model: Annotated[Models | None, About("one or more reward models or classifiers")] = None
+    reward_label: Annotated[Labels | None, About("for a classifier, the label whose logit is the reward")] = (
+        None
+    )
+    reward_function: Annotated[
+        Functions | None, About("one or more functions, as file.py:name or module:name")
+    ] = None
+    judge: Annotated[ModelSource | None, About("a judge, which sees each two completions in both orders")] = (
+        None
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -276,7 +304,17 @@ class TrainOptions(
     @property
     def reads_columns(self) -> bool:
         """Whether code of the user's may read any column of a row."""
-        return False
+        return isinstance(self, WinRateOptions) and bool(self.reward_function)
+
+    @property
+    def verdict_rewards(self) -> RewardOptions | None:
+        given = isinstance(self, WinRateOptions) and any(
+            getattr(self, f.name) for f in fields(WinRateOptions)
+        )
+        names = [own.name for part in (ModelOptions, WinRateOptions) for own in fields(part)]
+        return (
+            RewardOptions(data=self.data, **{name: getattr(self, name) for name in names}) if given else None
+        )
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -16,16 +16,18 @@ from preftune.config.decoding import DecodingOptions
 from preftune.config.recipes import absolute
 from preftune.config.sampling import listed
 from preftune.console import say
-from preftune.evaluation.intervals import Estimate, share_interval, units_of
+from preftune.evaluation.collapse import describe_faults, units_of_matches
+from preftune.evaluation.intervals import Estimate, share_interval
 from preftune.evaluation.policy import PolicyGenerator
 from preftune.generation.generator import Sample, in_parts, text_metrics
 from preftune.kinds import Metrics
 from preftune.models.loading.info import ModelInfo
-from preftune.models.scoring.choice import load_reference, why_not_a_reference
+from preftune.models.scoring.choice import load_checked_reference, why_not_a_reference
 from preftune.models.scoring.scorer import Scorer, score_all
 from preftune.naming import short_name
 from preftune.progress import progress
 from preftune.rewards.combined import CombinedReward, RewardContext
+from preftune.rewards.judges import JudgeReward
 from preftune.run_format import CONFIG_FILE
 from preftune.tensors import wins
 
@@ -40,6 +42,12 @@ class Match(NamedTuple):
     baseline_reward: float
     kl: float | None = None
 
+    @classmethod
+    def of(cls, own: Sample, baseline: Sample, reward: float, baseline_reward: float) -> "Match":
+        """A model's score of one text can differ by rounding with its place in the batch."""
+        same = own.completion.ids == baseline.completion.ids and own.completion == baseline.completion
+        return cls(own, baseline, reward, reward if same else baseline_reward)
+
     def as_dict(self) -> dict[str, Any]:
         return self.own.as_dict() | {
             "reward": self.reward,
@@ -49,12 +57,12 @@ class Match(NamedTuple):
         }
 
 
-def describe_matches(matches: Sequence[Match]) -> Metrics:
-    units = units_of([m.own.example for m in matches], [(m.own.plain, m.baseline.plain) for m in matches])
+def describe_matches(matches: Sequence[Match], references: Sequence[Sample] = ()) -> Metrics:
+    own, baselines = [match.own for match in matches], [match.baseline for match in matches]
+    units = units_of_matches(own, baselines)
     rewards = np.array([[match.reward, match.baseline_reward] for match in matches])
     outcomes, difference = wins(torch.tensor(rewards)).numpy(), Estimate.mean(rewards[:, 0] - rewards[:, 1])
-    metrics = {
-        "n": len(matches),
+    metrics = describe_faults(own, baselines, units, references) | {
         "prompts": len({str(match.own.example.prompt) for match in matches}),
         "win_rate": fmean(outcomes),
         "interval": share_interval(outcomes, units),
@@ -86,9 +94,17 @@ def describe_matches(matches: Sequence[Match]) -> Metrics:
     if matches[0].kl is not None:
         kl = Estimate.mean([match.kl or 0.0 for match in matches])
         metrics |= {"kl": kl.value, "kl_interval": kl.interval(units)}
-    metrics |= text_metrics([match.own for match in matches])
-    return metrics | {
-        f"baseline_{k}": v for k, v in text_metrics([match.baseline for match in matches]).items()
+    return metrics | text_metrics(own) | {f"baseline_{k}": v for k, v in text_metrics(baselines).items()}
+
+
+def describe_scorers(reward: CombinedReward, trained_against: Sequence[str]) -> Metrics:
+    """`trained_against` are the scorers that the model learnt from, as `name@fingerprint`."""
+    known = {scorer.rpartition("@")[2] for scorer in trained_against}
+    names_and_marks = [scorer.rpartition("@")[::2] for scorer in reward.scorers]
+    return {
+        "scored_by": [name for name, _ in names_and_marks],
+        "trained_against": [name for name, mark in names_and_marks if mark in known],
+        **{"share_a": own.share_a for own in reward.sources.values() if isinstance(own, JudgeReward)},  # noqa: B035
     }
 
 
@@ -107,22 +123,21 @@ def compare_policies(
     baselines, _ = _completions(
         replace(baseline), list(baseline.prompts), "generating with the baseline", scored=False
     )
-    kl: list[Any] = [None] * len(samples)
-    if log_probs is not None:
-        kl = (log_probs - _log_probs(load_reference(info, spec, options), samples, options)).tolist()
+    if log_probs is None:
+        return rate_matches(samples, baselines, reward)
+    ratios = log_probs - _log_probs(load_checked_reference(info, spec, options), samples, options)
+    matches = rate_matches(samples, baselines, reward)
+    return [match._replace(kl=ratio) for match, ratio in zip(matches, ratios.tolist(), strict=True)]
 
-    matches = []
+
+def rate_matches(
+    samples: Sequence[Sample], baselines: Sequence[Sample], reward: CombinedReward
+) -> list[Match]:
+    matches: list[Match] = []
     with progress("rating", len(samples)) as advance:
-        for own, theirs, own_kl in zip(
-            in_parts(samples, 2), in_parts(baselines, 2), in_parts(kl, 2), strict=True
-        ):
+        for own, theirs in zip(in_parts(samples, 2), in_parts(baselines, 2), strict=True):
             totals = reward([*own, *theirs], RewardContext(opponents=[*theirs, *own])).totals
-            for sample, other, total, baseline_total, ratio in zip(
-                own, theirs, totals, totals[len(own) :], own_kl, strict=False
-            ):
-                # A model's score of one text can differ by rounding with its place in the batch.
-                same = sample.completion.ids == other.completion.ids and sample.completion == other.completion
-                matches.append(Match(sample, other, total, total if same else baseline_total, ratio))
+            matches += map(Match.of, own, theirs, totals, totals[len(own) :])
             advance(len(own), "")
     return matches
 
@@ -141,12 +156,8 @@ def _log_probs(scorer: Scorer, samples: list[Sample], options: DecodingOptions) 
         return score_all(scorer, [sample.item for sample in samples], "scoring").totals[:, 0]
 
 
-def trained_against(policy: ModelInfo, reward: CombinedReward, options: DecodingOptions) -> list[str]:
-    """Those of the scorers that the policy learnt from, directly or through the pairs that they ranked."""
-    if policy.record and policy.record.scorers:
-        known = {scorer.rpartition("@")[2] for scorer in policy.record.scorers}
-        return [name for name, _, mark in (s.rpartition("@") for s in reward.scorers) if mark in known]
-    # A run that recorded no fingerprints still names its rewards in its recipe.
+def named_in_its_recipe(policy: ModelInfo, options: DecodingOptions) -> list[str]:
+    """Those of the scorers that the policy learnt from, for a run that recorded no fingerprints."""
     try:
         recipe = yaml.safe_load(Path(policy.name, CONFIG_FILE).read_bytes())
         earlier = [

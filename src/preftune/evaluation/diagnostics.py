@@ -2,21 +2,28 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from statistics import fmean
 
 from preftune.console import count, say
 from preftune.evaluation.history import History
+from preftune.evaluation.text import FAULTS
 from preftune.kinds import Metrics
+from preftune.run_format import REPLACED_WEIGHTS
 
+_COLLAPSED = "It has collapsed: {}.\nLower --learning_rate, or train for fewer steps."
 _POSITION_BIAS = 0.2
 _FEWEST_VERDICTS = 10
 _FOLLOWS_LENGTH = 0.8
 _RUNAWAY_KL_PER_TOKEN = 1.0
+_FAR_KL, _FAR_KL_PER_TOKEN = 20, 2
+"""Both must be passed, since the right answer of a few tokens may well have been unlikely."""
 _WORSE_LOSS = 1.1
 _COLLAPSE = 1.0
 """Nats a token that the good completions may lose: their perplexity may grow by a factor of e."""
+_HARDLY_MOVED, _HARDLY_CHANGED = 1e-3, 0.99
+"""Nats a token, or else the share of completions that are the same."""
 _STEPS_AVERAGED = 3
 _USUAL_FALL, _USUAL_NATS = 0.05, 3
 """Of a log-probability: as a share of it, or where it is not logged."""
@@ -25,7 +32,11 @@ _WINDOW = 3
 """Steps that are averaged, at the start and of late, so that one odd batch is no alarm."""
 
 
-def of_evaluation(metrics: Metrics) -> Iterator[str]:
+def of_evaluation(metrics: Metrics, run: History | None = None) -> Iterator[str]:
+    """`run` is the one that made the model."""
+    if run and (collapse := collapse_of(run)):
+        yield _COLLAPSED.format(collapse)
+    yield from trained_on(metrics.get("overlap", {}))
     yield from _position(metrics.get("share_a"), metrics["n"])
     for better, other in (("shorter", "longer"), ("longer", "shorter")):
         if metrics.get(f"{better}_interval", [0, 1])[1] < 0.5 < metrics.get(f"{other}_accuracy", 0):
@@ -52,7 +63,26 @@ def of_evaluation(metrics: Metrics) -> Iterator[str]:
         )
 
 
-def of_comparison(metrics: Metrics) -> Iterator[str]:
+def of_comparison(metrics: Metrics, run: History | None = None) -> Iterator[str]:
+    if collapse := (run and collapse_of(run)) or faults_in(metrics, severe=True):
+        yield _COLLAPSED.format(collapse)
+    yield from trained_on(metrics.get("overlap", {}))
+    yield from _of_the_scorer(metrics)
+    yield from _of_completions(metrics)
+
+
+def _of_completions(metrics: Metrics) -> Iterator[str]:
+    if fault := faults_in(metrics, severe=False):
+        yield f"It may have collapsed: {fault}.\nRead them. If they are only longer, raise --max_new_tokens."
+    ours, theirs = metrics.get("unfinished", 0), metrics.get("baseline_unfinished", 0)
+    if "win_rate" in metrics and max(ours, theirs) >= _NEARLY_ALL:
+        yield (
+            f"The budget truncated {theirs:.0%} of the baseline's completions and {ours:.0%} of the model's, "
+            "so the scorer saw only how they begin.\nUnless that is the aim, raise --max_new_tokens."
+        )
+
+
+def _of_the_scorer(metrics: Metrics) -> Iterator[str]:
     if names := metrics["trained_against"]:
         yield (
             f"The model was trained against {' and '.join(names)}, which also scores it here.\n"
@@ -93,24 +123,53 @@ def of_comparison(metrics: Metrics) -> Iterator[str]:
 
 def of_run(run: History) -> Iterator[str]:
     if run.after:
-        if rise := collapse_of(run):
-            yield f"It has collapsed: {rise}.\nLower --learning_rate, or train for fewer steps."
-        yield from trained_on(run)
+        if collapse := collapse_of(run):
+            yield _COLLAPSED.format(collapse)
+        yield from trained_on(run.summary.get("held_out_overlap", {}))
+        if "scored_by" in run.generated:
+            yield from _of_the_scorer(run.generated)
+        yield from _of_completions(run.generated)
         yield from of_evaluation(run.after)
     for check in (_reward_from_length, _runaway_kl) if run.is_online else (both_less_likely, _overfitting):
         yield from check(run)
 
 
 def collapse_of(run: History) -> str | None:
+    return collapse_in(run.after)
+
+
+def collapse_in(evaluation: Metrics, limit: float = _COLLAPSE) -> str | None:
     """The evidence, as a clause for the warning and for the verdict."""
-    before, after = (run.after.get(name, 0) for name in ("good_loss_before", "good_loss"))
-    if after > before + _COLLAPSE:
+    before, after = (evaluation.get(name, 0) for name in ("good_loss_before", "good_loss"))
+    if after > before + limit:
         return f"its loss on the good held-out completions rose from {before:.2f} to {after:.2f} nats a token"
+    if faults := faults_in(evaluation.get("generated", {}), severe=True):
+        return faults
+    kl, length = evaluation.get("kl", 0), evaluation.get("length", math.inf)
+    if kl > max(_FAR_KL, _FAR_KL_PER_TOKEN * length):
+        return f"its completions are nothing like the reference's, at a KL of {kl / length:.1f} nats a token"
     return None
 
 
-def trained_on(run: History) -> Iterator[str]:
-    overlap = run.summary.get("held_out_overlap", {})
+def faults_in(generated: Metrics, *, severe: bool) -> str | None:
+    clauses = [
+        f"{generated[name]:.0%} of its completions {FAULTS[name].clause} "
+        f"(up from {generated[f'baseline_{name}']:.0%})"
+        for name in generated.get("collapse", [])
+        if FAULTS[name].severe == severe
+    ]
+    return " and ".join(clauses) or None
+
+
+def has_hardly_moved(evaluation: Metrics) -> str | None:
+    if "movement" in evaluation:
+        moved = evaluation["movement"]
+        return f"its log-probabilities changed by {moved:.1g} nats a token" if moved < _HARDLY_MOVED else None
+    same = evaluation.get("generated", {}).get("unchanged", 0)
+    return f"{same:.0%} of its completions are the same as before" if same >= _HARDLY_CHANGED else None
+
+
+def trained_on(overlap: Mapping[str, int]) -> Iterator[str]:
     if any(overlap.values()):
         what = (
             f"{count(overlap['rows'], 'row')} that"
@@ -121,6 +180,10 @@ def trained_on(run: History) -> Iterator[str]:
             f"The held-out data has {what} it was trained on, so it may be rewarded for remembering."
             "\nHold out other rows, or leave that to --eval_fraction."
         )
+
+
+def replaced_weights(warnings: Iterable[str]) -> Metrics:
+    return {"weights_replaced": True} if any(REPLACED_WEIGHTS in warning for warning in warnings) else {}
 
 
 def _position(share_a: float | None, pairs: int) -> Iterator[str]:

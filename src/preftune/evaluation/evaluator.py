@@ -17,9 +17,9 @@ from preftune.errors import PreftuneError
 from preftune.models.loading.info import ModelInfo, require_role
 from preftune.models.loading.locating import locate_model
 from preftune.models.loading.spec import ModelSpec, make_spec
-from preftune.models.loading.weights import has_a_fingerprint, untrained_head, warn_if_replaced
+from preftune.models.loading.weights import untrained_head
 from preftune.models.scoring.cache import cached_scores
-from preftune.models.scoring.choice import load_reference, load_scorer
+from preftune.models.scoring.choice import load_checked_reference, load_scorer
 from preftune.models.scoring.scorer import Scorer, require_finite, score_all, score_trees
 from preftune.progress import progress
 from preftune.rewards.models import output_of
@@ -79,8 +79,6 @@ class Evaluator:
                 yield from islice(rows, max(0, after - start), None)
 
     def reference_scores(self, reference: ModelInfo) -> Tensor:
-        scorer, record = load_reference(reference, self.spec, self.options), self.spec.info.record
-        if record and reference.name == record.reference and has_a_fingerprint(self.spec, scorer.compute):
-            warn_if_replaced(f"the reference {reference.name}", record.reference_fingerprint, scorer.model)
+        scorer = load_checked_reference(reference, self.spec, self.options)
         with scorer.patched():
             return cached_scores(scorer, self.items, "reference").totals

@@ -6,7 +6,6 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import partial, reduce
-from itertools import islice
 from operator import attrgetter, itemgetter
 from os.path import commonprefix
 from statistics import fmean
@@ -16,7 +15,6 @@ import numpy as np
 from xxhash import xxh3_128_digest
 
 from preftune.config.sampling import GenerationEvalOptions
-from preftune.config.training import EvalSampleOptions
 from preftune.console import count, say
 from preftune.data.cells import column_value
 from preftune.data.examples import Example, Labelled, content_of, recast
@@ -35,7 +33,6 @@ from preftune.models.loading.spec import ModelSpec
 from preftune.placeholders import Form
 
 _HEADROOM = 1.5
-_PREVIEW_BUDGET = 48
 
 
 class Prediction(NamedTuple):
@@ -57,30 +54,38 @@ class GenerationEval:
         spec: ModelSpec,
         columns: Columns,
         options: GenerationEvalOptions,
+        *,
         most: int | None = None,
+        highest_budget: int | None = None,
     ) -> None:
-        """With `most`, it is a preview of the first few prompts, with short completions."""
+        """With `most`, it takes the first prompts alone. If there is only one, it samples for each row."""
         by_prompt, languages = defaultdict(list), spec.processor.config.language_columns
         for place, item in enumerate(items):
             example = item.example
-            if example.prompt and (not isinstance(example, Labelled) or example.good):
+            if (example.prompt or most) and (not isinstance(example, Labelled) or example.good):
                 asked = [
                     example.prompt,
                     example.tools,
                     *(column_value(example.row, name) for name in languages),
                 ]
                 by_prompt[xxh3_128_digest(str(asked).encode())].append(place)
-        groups = mapped(partial(taken, items), list(islice(by_prompt.values(), most)))
+        places, self._params = list(by_prompt.values()), SamplingParams(0, num_beams=options.num_beams)
+        if most and len(places) == 1 and len(places[0]) > 1:
+            places, self._params = [[place] for place in places[0]], SamplingParams()
+        groups = mapped(partial(taken, items), places[:most])
         self._spec, self._columns = spec, columns
-        self._params = SamplingParams(temperature=0, num_beams=options.num_beams)
-        self._budget = options.max_new_tokens or _budget(groups, spec, preview=most is not None)
+        self._budget = options.max_new_tokens or _budget(groups, spec, highest_budget)
         require_room(self._budget, spec.processor)
         self._truncated = 0
         self._questions = kept_like(items, self._with_references(groups))
         self.prompts: Sequence[Item] = mapped(itemgetter(0), self._questions)
+        self.reference_ids: Sequence[list[int]] = mapped(itemgetter(2), self._questions)
+        """For each prompt, one of its references, as far as the budget goes."""
         self._unasked = len(groups) - len(self.prompts)
 
-    def _with_references(self, groups: Sequence[Sequence[Item]]) -> Iterator[tuple[Item, list[str]]]:
+    def _with_references(
+        self, groups: Sequence[Sequence[Item]]
+    ) -> Iterator[tuple[Item, list[str], list[int]]]:
         for group in groups:
             question, notes = recast(Example, group[0].example), set[str]()
             references = [
@@ -89,7 +94,8 @@ class GenerationEval:
             with suppress(BadRow):
                 prompt = self._spec.processor.encode_one(question, notes, self._budget)
                 self._truncated += "prompt_cut" in notes
-                yield prompt, references
+                branch = group[0].tree.branches[0]
+                yield prompt, references, branch.ids[branch.scored][: self._budget].tolist()
 
     def report_prompts(self, *, required: bool) -> None:
         """Some prompts can be scored with a completion but not generated from, such as half a turn."""
@@ -121,26 +127,12 @@ class GenerationEval:
         )
 
 
-def generation_eval_of(
-    options: object, items: Sequence[Item], spec: ModelSpec, columns: Columns, *, sharded: bool
-) -> GenerationEval | None:
-    """For a training run: of all held-out prompts with --predict_with_generate, and else of a few."""
-    if not items or not isinstance(options, EvalSampleOptions) or spec.role != "policy":
-        return None
-    if options.predict_with_generate:
-        generation_eval = GenerationEval(items, spec, columns, options)
-        generation_eval.report_prompts(required=True)
-        return generation_eval
-    # A few samples are not worth needing the whole of a sharded model on one device.
-    return None if sharded else GenerationEval(items, spec, columns, options, most=options.logged_samples)
-
-
-def _budget(groups: Sequence[Sequence[Item]], spec: ModelSpec, *, preview: bool) -> int:
+def _budget(groups: Sequence[Sequence[Item]], spec: ModelSpec, highest: int | None) -> int:
     """The same for all prompts, so that none gives away the length of its reference."""
     processor = spec.processor
     room = processor.config.max_length // 2 if spec.info.family == "decoder" else processor.longest_completion
     longest = max((item.tree.completion_lengths[0] for group in groups for item in group), default=1)
-    return min(math.ceil(_HEADROOM * longest), room, _PREVIEW_BUDGET if preview else room)
+    return min(math.ceil(_HEADROOM * longest), room, highest or room)
 
 
 def chrf_metrics(predictions: Sequence[Prediction]) -> Metrics:

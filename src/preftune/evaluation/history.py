@@ -5,13 +5,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+from xxhash import xxh3_64_hexdigest
+
 from preftune.console import say
 from preftune.errors import PreftuneError
 from preftune.kinds import Metrics
 from preftune.methods import METHODS
 from preftune.methods.base import BaseMethod, Method
 from preftune.methods.online import OnlineMethod
-from preftune.run_format import CONFIG_FILE, LOGS, SUMMARY_FILE, method_of, read_mapping
+from preftune.run_format import CONFIG_FILE, LOGS, SUMMARY_FILE, method_of, read_mapping, run_folder_of
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,18 @@ class History:
         method = summary.get("method") or method_of(folder / CONFIG_FILE)
         return cls(folder, method, options, summary, *(_lines(folder / name) for name in LOGS))
 
+    @classmethod
+    def of_model(cls, model: object) -> Self | None:
+        """If it is a run's own folder. A checkpoint, or an object that may have been trained on, is not."""
+        folder = run_folder_of(model)
+        is_the_run = folder and isinstance(model, str) and folder == Path(model).expanduser()
+        return cls.read(folder) if folder and is_the_run else None
+
+    @property
+    def digest(self) -> str:
+        """Tells it from another run that has since been written to the same folder."""
+        return xxh3_64_hexdigest(json.dumps(self.summary).encode())
+
     @property
     def before(self) -> Metrics:
         return self.summary.get("eval", {}).get("before", {})
@@ -41,6 +55,11 @@ class History:
     @property
     def after(self) -> Metrics:
         return self.summary.get("eval", {}).get("after", {})
+
+    @property
+    def generated(self) -> Metrics:
+        """How its own completions to held-out prompts compare with those of its start."""
+        return self.after.get("generated", {})
 
     @property
     def method_class(self) -> type[BaseMethod]:

@@ -1,6 +1,6 @@
-"""95% intervals. Rows that share a prompt are not independent, so the prompt is the unit that is drawn.
+"""95% intervals. The unit that is drawn is a cluster of rows, such as those that share a prompt.
 
-The variance is the one that resampling whole prompts converges to, worked out instead of simulated.
+The variance is the cluster-robust one, corrected for clusters of unequal size (Bell and McCaffrey 2002).
 """
 
 import math
@@ -10,38 +10,25 @@ from typing import Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
 from scipy.special import ndtri, stdtrit
-from xxhash import xxh3_128_digest
 
-from preftune.data.examples import Example, prompt_hash
+from preftune.data.clusters import Clusters, clusters_of, keys_in
+from preftune.data.examples import Demonstration, Example, recast
 
 Interval = list[float]
-Units = NDArray[np.int64]
-"""For each row, a number that it shares with the other rows of its prompt."""
+Units = Clusters
 
 _UPPER = 0.975
+_FEWEST_FOR_THE_NORMAL = 40
+"""With fewer rows, Wilson's interval misses an even chance up to 8% of the time."""
 
 
-def units_of(examples: Sequence[Example], completions: Sequence[object] | None = None) -> Units:
-    """Without a prompt, or with only one, the completions are the sample, and rows that share one are a unit.
-
-    They are the examples' own, unless `completions` has one for each.
-    """
-    first = examples[0].prompt if examples else None
-    one_prompt = all(example.prompt == first for example in examples)
-    numbers: dict[bytes, int] = {}
-    links = []
-    for place, example in enumerate(examples):
-        own = ([completions[place]] if completions else example.completions) or [""]
-        parts = own if one_prompt or not example.prompt else [""]
-        keys = [prompt_hash(example) + xxh3_128_digest(str(part).encode()) for part in parts]
-        ends = [numbers.setdefault(key, len(numbers)) for key in keys]
-        links.append((ends[0], ends[-1]))
-    starts, stops = np.array(links, dtype=np.int64).reshape(-1, 2).T
-    graph = coo_array((np.ones(len(links)), (starts, stops)), shape=(len(numbers) + 1,) * 2)
-    return connected_components(graph, directed=False)[1][starts].astype(np.int64)
+def units_of(examples: Sequence[Example], completions: Sequence[str] | None = None) -> Units:
+    """With `completions`, each stands in for its example's own."""
+    if completions is None:
+        return clusters_of(keys_in(examples))
+    rows = zip(examples, completions, strict=True)
+    return clusters_of(keys_in(recast(Demonstration, example, completion=own) for example, own in rows))
 
 
 @dataclass(frozen=True)
@@ -74,14 +61,14 @@ class Estimate:
         return Estimate(self.value - other.value, self.pulls - other.pulls)
 
     def variance(self, units: Units) -> float:
-        drawn = _count(units)
-        return float(np.square(np.bincount(units, self.pulls)).sum()) * drawn / max(1, drawn - 1)
+        others = 1 - np.bincount(units) / len(units)  # a large cluster drags the estimate toward itself
+        return float((np.square(np.bincount(units, self.pulls)) / np.where(others, others, 1)).sum())
 
     def interval(self, units: Units) -> Interval | None:
-        """Student's. One prompt gives none."""
-        if _count(units) < 2:
+        """Student's. One cluster gives none."""
+        if count_of(units) < 2:
             return None
-        spread = float(stdtrit(_count(units) - 1, _UPPER)) * math.sqrt(self.variance(units))
+        spread = _quantile(units) * math.sqrt(self.variance(units))
         return [self.value - spread, self.value + spread]
 
 
@@ -91,28 +78,30 @@ def share_interval(outcomes: ArrayLike, units: Units) -> Interval:
     Unlike the normal interval, it has a width at 0% and 100% too.
     """
     values = np.asarray(outcomes, dtype=float)
-    rows, drawn, estimate = len(values), _count(units), Estimate.mean(values)
+    rows, drawn, estimate = len(values), count_of(units), Estimate.mean(values)
     # Ties narrow it. Two decided rows are imagined, so that nothing but ties does not close it.
     undecided = float((values * (1 - values)).sum()) / (rows + 2)
     if drawn == rows:
-        return _score_interval(estimate.value, rows, float(ndtri(_UPPER)), undecided)
+        quantile = float(ndtri(_UPPER)) if rows >= _FEWEST_FOR_THE_NORMAL else _quantile(units)
+        return _score_interval(estimate.value, rows, quantile, undecided)
     if drawn == 1:
         return [0.0, 1.0]
     if np.ptp(values):
         worth = rows * min(
             1.0, estimate.variance(np.arange(rows)) / (estimate.variance(units) or math.ulp(0))
         )
-    else:  # nothing shows how alike a prompt's rows are, so they are taken to be copies
-        worth = rows**2 / float(np.square(np.bincount(units)).sum())
-    return _score_interval(estimate.value, worth, float(stdtrit(drawn - 1, _UPPER)), undecided)
+    else:  # nothing shows how alike a cluster's rows are, so they are taken to be copies
+        worth = _effective_count(units)
+    return _score_interval(estimate.value, worth, _quantile(units), undecided)
 
 
-def auc_interval(auc: Estimate, units: Units, rarer: int) -> Interval:
+def auc_interval(auc: Estimate, units: Units, labels: ArrayLike) -> Interval:
     """As for a share of so many rows as would give its variance: at 0 and 1, those of the rarer class."""
+    good = np.asarray(labels, dtype=bool)
+    rarer = min(units[good], units[~good], key=_effective_count)
     if (variance := auc.variance(units)) < 1e-20:
-        return share_interval([auc.value] * rarer, np.arange(rarer))
-    worth = auc.value * (1 - auc.value) / variance
-    return _score_interval(auc.value, worth, float(stdtrit(_count(units) - 1, _UPPER)), 0)
+        return share_interval([auc.value] * len(rarer), rarer)
+    return _score_interval(auc.value, auc.value * (1 - auc.value) / variance, _quantile(rarer), 0)
 
 
 def gain_interval(outcomes: ArrayLike, earlier: ArrayLike, units: Units) -> Interval:
@@ -136,5 +125,19 @@ def _share_below(values: NDArray[np.float64], others: NDArray[np.float64]) -> ND
     return (np.searchsorted(ordered, values) + np.searchsorted(ordered, values, "right")) / (2 * len(others))
 
 
-def _count(units: Units) -> int:
+def count_of(units: Units) -> int:
     return len(np.unique(units))
+
+
+def _effective_count(units: Units) -> float:
+    """So many clusters of one size would be worth as much (Kish 1965)."""
+    return len(units) ** 2 / float(np.square(np.bincount(units)).sum())
+
+
+def _quantile(units: Units) -> float:
+    return float(stdtrit(max(1, _effective_count(units) - 1), _UPPER))
+
+
+def smallest_gain(clusters: int) -> float:
+    """In a share that starts at one half: what so many clusters show four times in five."""
+    return float(ndtri(_UPPER) + ndtri(0.8)) / (2 * math.sqrt(clusters))

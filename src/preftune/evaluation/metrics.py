@@ -23,6 +23,7 @@ from preftune.evaluation.intervals import (
     Estimate,
     Units,
     auc_interval,
+    count_of,
     gain_interval,
     share_interval,
     units_of,
@@ -60,7 +61,7 @@ class Ranked:
             "accuracy": float(self.outcomes.mean()),
             "interval": share_interval(self.outcomes, self.units),
             "ties": int((self.outcomes == 0.5).sum()),
-            "prompts": len(np.unique(self.units)),
+            "prompts": count_of(self.units),
             **self._against_length(),
             **self._calibration(),
         }
@@ -141,6 +142,8 @@ class Evaluation:
     ranking: Ranking
     beta: float | None = None
     """What makes a reward of a policy's log-ratio to its reference."""
+    in_log_odds: bool = True
+    """A function's rewards have no such scale, and so no calibration."""
 
     def of_rows(self, rows: list[int]) -> "Evaluation":
         batch = self.batch
@@ -160,6 +163,7 @@ class Evaluation:
             loss = self._loss
             perplexity = math.exp(min(loss.value, _LARGEST_LOSS))
             return metrics | {
+                "clusters": count_of(self._units),
                 "loss": loss.value,
                 "loss_interval": loss.interval(self._units),
                 "perplexity": perplexity,
@@ -240,19 +244,26 @@ class Evaluation:
     def _of_labelled(self) -> Metrics:
         good = torch.tensor([example.good for example in self._labelled])
         rewards = (self._scale or 1) * self.batch.ranking_scores(self.ranking)[:, 0]
-        metrics: Metrics = {"ranked_by": self.ranking, "good": int(good.sum())}
+        metrics: Metrics = {
+            "ranked_by": self.ranking,
+            "good": int(good.sum()),
+            "clusters": count_of(self._units),
+        }
         for name, rows in (("good_reward", good), ("bad_reward", ~good)):
             if rows.any():
                 mean = Estimate.mean(rewards[rows].numpy())
                 metrics |= {name: mean.value, f"{name}_interval": mean.interval(self._units[rows.numpy()])}
-        if rarer := int(min(good.sum(), (~good).sum())):
-            metrics |= {"auc": self._auc.value, "auc_interval": auc_interval(self._auc, self._units, rarer)}
+        if good.any() and not good.all():
+            metrics |= {
+                "auc": self._auc.value,
+                "auc_interval": auc_interval(self._auc, self._units, good.numpy()),
+            }
         return metrics | ({"pairs": len(self.ranked.pairs)} | self.ranked.metrics() if self.ranked else {})
 
     @property
     def _scale(self) -> float | None:
         """Times this, the difference between two completions is log-odds."""
-        return {"reward": 1.0, "implicit_reward": self.beta}.get(self.ranking)
+        return {"reward": 1.0, "implicit_reward": self.beta}.get(self.ranking) if self.in_log_odds else None
 
     @property
     def _labelled(self) -> Sequence[Labelled]:

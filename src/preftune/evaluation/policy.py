@@ -48,8 +48,11 @@ class PolicyGenerator:
         numbered = Keyed((numbers[prompt.example.row.key] for prompt in prompts), prompts)
         return cls(options, spec, completion_budgets(options, spec.processor), numbered, make_sampler)
 
-    def baseline(self, info: ModelInfo, split: Split) -> "PolicyGenerator":
-        """Another policy with the same prompts, budgets and random numbers, but with its own processor."""
+    def baseline(self, info: ModelInfo, split: Split, *, same_prompts: bool = False) -> "PolicyGenerator":
+        """Another policy with the same prompts, budgets and random numbers, but with its own processor.
+
+        Unless `same_prompts`, it makes them of the rows as it did in its training.
+        """
         require_role(info, "policy")
         options = replace(
             self.options, tokenizer=self.options.tokenizer if _lacks_a_tokenizer(info) else None
@@ -69,7 +72,7 @@ class PolicyGenerator:
             f"the prompts, as {info.name} reads them", split.row_log.skip_bad_rows, len(self.prompts)
         )
         own, examples = info.record.columns if info.record else split.columns, []
-        remaking = own.makes_prompt and own != split.columns
+        remaking = own.makes_prompt and own != split.columns and not same_prompts
         opened = split.columns.opened_by(options.prompt_tokens)
         for example in self.examples:
             with row_log.reading(example.row):

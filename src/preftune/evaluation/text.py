@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from preftune.config.recipes import written
 from preftune.console import printable
 from preftune.kinds import Metrics
 
@@ -26,6 +27,20 @@ class Line(NamedTuple):
         return self.show(metrics[key]) + (f" ({self.span(ends)})" if ends else "")
 
 
+class Fault(NamedTuple):
+    label: str
+    clause: str
+    severe: bool
+    """Whether nobody would train for it."""
+
+
+FAULTS = {
+    "empty": Fault("empty completions", "are empty", True),
+    "repetitive": Fault("repetitive completions", "repeat themselves", True),
+    "padded": Fault("padded completions", "end in padding", True),
+    "unfinished": Fault("", "do not end within their budget", False),
+    "other_language": Fault("in another language", "are in another language", False),
+}
 LINES = {
     "n": Line("rows", _count),
     "good": Line("labelled good", _count),
@@ -67,6 +82,7 @@ LINES = {
     "characters": Line("characters per completion", _tenths),
     "repetition": Line("repeated token pairs", _share),
     "cut_share": Line("truncated by the budget", _share),
+    **{name: Line(fault.label, _share) for name, fault in FAULTS.items() if fault.label},
     "loss": Line("loss", "{:.4f}".format, "loss_interval"),
     "perplexity": Line("perplexity", "{:.2f}".format),
 }
@@ -89,6 +105,13 @@ def headline_of(metrics: Metrics) -> str | None:
     return next((name for name in ("auc", "reward") if name in metrics), None)
 
 
+def score_of(metrics: Metrics) -> float:
+    """That metric, with its sign turned if lower is better."""
+    name = headline_of(metrics)
+    assert name
+    return float(-metrics[name] if name == "loss" else metrics[name])
+
+
 def table(columns: dict[str, Metrics]) -> list[list[str]]:
     """A header row, then a row for each metric that any column has."""
     parts = dict.fromkeys(key for metrics in columns.values() for key in metrics if key.startswith("reward/"))
@@ -101,10 +124,36 @@ def comparison_tables(comparison: Metrics) -> list[list[list[str]]]:
     """What sets one policy against the other, and then what each has by itself."""
     theirs = {k.removeprefix("baseline_"): v for k, v in comparison.items() if k.startswith("baseline_")}
     between = {key: value for key, value in comparison.items() if key not in theirs}
+    theirs = {key: value for key, value in theirs.items() if key not in FAULTS or value or comparison[key]}
     return [
         table({"": between}),
         table({"model": {key: comparison[key] for key in theirs}, "baseline": theirs}),
     ]
+
+
+def generated_tables(generated: Metrics) -> list[list[list[str]]]:
+    """A run's own completions to held-out prompts, where they have more to say than that all is well."""
+    if "scored_by" in generated:
+        return comparison_tables(generated)
+    faults = {name: generated[name] for name in generated.get("collapse", []) if name in LINES}
+    return [
+        table({"before": {name: generated[f"baseline_{name}"] for name in faults}, "after": faults})
+    ] * bool(faults)
+
+
+def trial_table(sweep: Metrics) -> list[list[str]]:
+    trials, names = sweep["trials"], list(sweep["best"])
+    line = LINES[next(trial["metric"] for trial in trials if trial["metric"])]
+    rows = [
+        [
+            *(written(trial["options"][name]) for name in names),
+            "" if trial["value"] is None else LINES[trial["metric"]].show(trial["value"]),
+            _count(trial["steps"]),
+            "the best" if trial["options"] == sweep["best"] else trial["status"],
+        ]
+        for trial in trials
+    ]
+    return [[*names, line.label, "steps", ""], *rows]
 
 
 def subset_table(column: str, subsets: dict[str, Metrics]) -> list[list[str]]:

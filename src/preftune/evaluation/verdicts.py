@@ -1,22 +1,23 @@
 """One plain sentence on whether it worked. It claims no more than its interval shows."""
 
+import shlex
+from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
 from preftune.console import count
-from preftune.evaluation.diagnostics import both_less_likely, collapse_of, trained_on
+from preftune.evaluation.diagnostics import both_less_likely, collapse_of, faults_in, has_hardly_moved
 from preftune.evaluation.history import History
 from preftune.evaluation.text import LINES, headline_of, pairs_in
 from preftune.kinds import Metrics
 
 Outcome = Literal["better", "worse", "no difference shown", "not measured"]
 
+FEWEST_CLUSTERS = 8
 _OPENINGS: dict[Outcome, str] = {
     "better": "Better than {}",
     "worse": "Worse than {}",
     "no difference shown": "No difference from {} shown at this sample size",
 }
-_HARDLY_MOVED = 1e-3
-"""Nats a token."""
 _MOST_REPEATED = 0.1
 _CEILING = 0.95
 _NAMES = {"accuracy": "accuracy", "auc": "AUC", "reward": "reward", "loss": "loss"}
@@ -25,9 +26,15 @@ _NAMES = {"accuracy": "accuracy", "auc": "AUC", "reward": "reward", "loss": "los
 class Verdict(NamedTuple):
     outcome: Outcome
     text: str
+    advice: str = ""
+    """How to measure the rest. It names a local folder, so the model card goes without it."""
+
+    @property
+    def in_full(self) -> str:
+        return f"{self.text} {self.advice}".strip()
 
     def as_dict(self) -> Metrics:
-        return {"outcome": self.outcome, "verdict": self.text}
+        return {"outcome": self.outcome, "verdict": self.in_full}
 
 
 def outcome_of(interval: list[float] | None, even: float) -> Outcome:
@@ -36,45 +43,88 @@ def outcome_of(interval: list[float] | None, even: float) -> Outcome:
     return "worse" if interval and interval[1] < even else "no difference shown"
 
 
-def on_comparison(metrics: Metrics) -> Verdict:
-    outcome, (low, high) = outcome_of(metrics["interval"], 0.5), metrics["interval"]
-    return Verdict(
-        outcome,
-        f"{_OPENINGS[outcome].format('the baseline')}: the model wins {metrics['win_rate']:.1%} on "
-        f"{count(metrics['prompts'], 'prompt')} (95% interval {low:.1%} to {high:.1%}).",
+def on_comparison(metrics: Metrics, run: History | None = None) -> Verdict:
+    """`run` is the one that made the model."""
+    outcome, finding = outcome_of(metrics["interval"], 0.5), _wins(metrics, "the model wins")
+    if collapse := (run and collapse_of(run)) or faults_in(metrics, severe=True):
+        return Verdict(
+            "worse", f"Worse than the baseline, since it has collapsed: {collapse}, while {finding}."
+        )
+    claim = _too_few(metrics["clusters"], finding) or Verdict(
+        outcome, f"{_OPENINGS[outcome].format('the baseline')}: {finding}."
     )
+    claim = _unless_faulty(claim, metrics, finding)
+    caveat = " It was trained on some of these prompts." if any(metrics.get("overlap", {}).values()) else ""
+    return claim._replace(text=claim.text + caveat + _on_weights(metrics))
 
 
-def on_evaluation(metrics: Metrics) -> Verdict | None:
+def on_evaluation(metrics: Metrics, run: History | None = None) -> Verdict | None:
     name = headline_of(metrics)
     if name not in ("accuracy", "auc"):
         return None
     line, interval = LINES[name], metrics[LINES[name].interval]
-    outcome = outcome_of(interval, 0.5)
+    outcome, overlap = outcome_of(interval, 0.5), metrics.get("overlap", {})
+    finding = f"{_NAMES[name]} is {line.show(metrics[name])} on {_rows(metrics, name)}"
+    if run and (collapse := collapse_of(run)):
+        return Verdict(
+            "worse", f"Worse than its start, since it has collapsed: {collapse}, though {finding}."
+        )
+    if run and metrics["ranked_by"].endswith("implicit_reward") and (evidence := has_hardly_moved(run.after)):
+        return _hardly_moved(finding, evidence)
+    if doubt := _remembered(overlap, metrics["n"], finding) or _too_few(_clusters(metrics, name), finding):
+        return doubt
     return Verdict(
         outcome,
-        f"{_OPENINGS[outcome].format('chance')}: {_NAMES[name]} is {line.show(metrics[name])} on "
-        f"{_rows(metrics, name)} (95% interval {line.span(interval)})."
-        + (_on_length(metrics) if name == "accuracy" and outcome == "better" else ""),
+        f"{_OPENINGS[outcome].format('chance')}: {finding} (95% interval {line.span(interval)})."
+        + (_on_length(metrics) if name == "accuracy" and outcome == "better" else "")
+        + _on_overlap(overlap)
+        + _on_weights(metrics),
     )
 
 
 def on_run(run: History) -> Verdict:
-    before, after = run.before, run.after
+    after, generated, overlap = run.after, run.generated, run.summary.get("held_out_overlap", {})
     if not run.summary:
         return Verdict("not measured", "Not measured: this run has not finished.")
-    if not (name := headline_of(after)):
+    if "win_rate" in generated:
+        finding, clusters = _on_win_rate(run), generated["clusters"]
+        outcome = outcome_of(generated["interval"], 0.5)
+        claim = Verdict(outcome, f"{_OPENINGS[outcome].format('the start')}: {finding}.")
+    elif name := headline_of(after):
+        show, clusters = LINES[name].show, _clusters(after, name)
+        finding = (
+            f"held-out {_NAMES[name]} went from {show(run.before[name])} to {show(after[name])} "
+            f"on {_rows(after, name)}"
+        )
+        claim = _on_change(run, name, finding)
+    else:
         lack = "the held-out completions all have one label" if after else "there was no held-out data"
         return Verdict("not measured", f"Not measured: {lack}. Use `preftune eval` or `preftune compare`.")
-    line, interval = LINES[name], after.get("gain_interval") or _unpaired(before, after, name)
-    change = (
-        f"held-out {_NAMES[name]} went from {line.show(before[name])} to {line.show(after[name])} "
-        f"on {_rows(after, name)}"
-    )
-    if doubt := _against_any_claim(run, change):
+
+    if collapse := collapse_of(run):
+        return Verdict("worse", f"Worse than the start, since it has collapsed: {collapse}, while {finding}.")
+    if evidence := has_hardly_moved(after):
+        return _hardly_moved(finding, evidence)
+    clusters = min(clusters, run.summary.get("held_out_clusters") or clusters)
+    if doubt := _remembered(overlap, after["n"], finding) or _too_few(clusters, finding):
         return doubt
+    claim = _unless_faulty(claim, generated, finding)
+    return claim._replace(text=claim.text + _on_overlap(overlap))
+
+
+def _on_win_rate(run: History) -> str:
+    if not run.is_online:
+        return f"by {' and '.join(run.generated['scored_by'])}, {_wins(run.generated, 'it wins')}"
+    before, after = (LINES["reward"].show(own["reward"]) for own in (run.before, run.after))
+    wins = _wins(run.generated, "it wins")
+    return f"by the reward that it was trained on, which went from {before} to {after}, {wins}"
+
+
+def _on_change(run: History, name: str, finding: str) -> Verdict:
+    after, line = run.after, LINES[name]
+    interval = after.get("gain_interval") or _unpaired(run.before, after, name)
     if interval is None:
-        return Verdict("not measured", f"No interval is known, but {change}.")
+        return Verdict("not measured", f"No interval is known, but {finding}.")
     outcome = outcome_of([-end for end in reversed(interval)] if name == "loss" else interval, 0)
     opening = _OPENINGS[outcome].format("the start")
     if after.get("ranked_by") in ("reward", "verdict"):
@@ -86,48 +136,87 @@ def on_run(run: History) -> Verdict:
             opening = "Better than chance, but no difference from the start shown at this sample size"
     margin = after.get("margin_gain_interval")
     if outcome == "no difference shown" and margin and _is_at_the_ceiling(run) and margin[0] > 0:
-        return Verdict(
+        outcome, text = (
             "better",
-            f"Better than the start: {change}, which leaves no room, but the chosen completions' lead "
-            f"grew (95% interval of the change {margin[0]:+.3g} to {margin[1]:+.3g}).{_on_overlap(run)}",
+            (
+                f"Better than the start: {finding}, which leaves no room, but the chosen completions' lead "
+                f"grew (95% interval of the change {margin[0]:+.3g} to {margin[1]:+.3g})."
+            ),
         )
-    low, high = (f"{100 * end:+.1f}" if name == "accuracy" else f"{end:+.3f}" for end in interval)
-    unit = " points" if name == "accuracy" else ""
-    caveats = _on_length(after) if name == "accuracy" and opening.startswith("Better") else ""
+    else:
+        low, high = (f"{100 * end:+.1f}" if name == "accuracy" else f"{end:+.3f}" for end in interval)
+        unit = " points" if name == "accuracy" else ""
+        text = f"{opening}: {finding} (95% interval of the change {low} to {high}{unit})."
+        text += _on_length(after) if name == "accuracy" and opening.startswith("Better") else ""
     if outcome == "better" and any(both_less_likely(run)):
-        caveats += " It ranks better, but its completions may be worse: check with `preftune compare`."
+        text += " It ranks better, but its completions may be worse."
+    return Verdict(outcome, text, _advice(run) if outcome != "worse" else "")
+
+
+def _advice(run: History) -> str:
+    if "held_out_digest" not in run.summary or "movement" not in run.after:
+        return ""
+    checked = run.generated and not run.generated["collapse"]
+    seen = f"{run.generated['n']:,} of its own show no collapse" if checked else "its own were not checked"
+    command = f"preftune compare --model {shlex.quote(str(run.folder))} --judge JUDGE"
+    return f"This measures given completions; {seen}. To learn whether they are better: `{command}`"
+
+
+def _unless_faulty(claim: Verdict, generated: Metrics, finding: str) -> Verdict:
+    """Longer completions, or another language, may be what was wanted. So these are not called worse."""
+    if claim.outcome == "better" and (fault := faults_in(generated, severe=False)):
+        return Verdict("no difference shown", f"Not shown to be better: {finding}, but {fault}.")
+    return claim
+
+
+def _hardly_moved(finding: str, evidence: str) -> Verdict:
     return Verdict(
-        outcome,
-        f"{opening}: {change} (95% interval of the change {low} to {high}{unit}).{caveats}{_on_overlap(run)}",
+        "no difference shown",
+        f"No difference from the start: {finding}, but the model has hardly moved: {evidence}. "
+        "Raise --learning_rate, or train for longer.",
     )
 
 
-def _against_any_claim(run: History, change: str) -> Verdict | None:
-    """What makes the headline metric meaningless, whatever its interval."""
-    if rise := collapse_of(run):
-        return Verdict("worse", f"Worse than the start, since it has collapsed: {rise}, while {change}.")
-    if run.after.get("movement", 1) < _HARDLY_MOVED:
-        return Verdict(
-            "no difference shown",
-            f"No difference from the start: {change}, but the model has hardly moved, by "
-            f"{run.after['movement']:.1g} nats a token. Raise --learning_rate, or train for longer.",
-        )
-    repeated, rows = run.summary.get("held_out_overlap", {}).get("rows", 0), run.after.get("n", 0)
-    if repeated > _MOST_REPEATED * rows and not run.is_online:
-        return Verdict(
-            "not measured",
-            f"Not measured: {change}, but it was trained on {repeated:,} of the held-out rows.",
-        )
-    return None
+def _too_few(clusters: int, finding: str) -> Verdict | None:
+    if clusters >= FEWEST_CLUSTERS:
+        return None
+    return Verdict(
+        "no difference shown",
+        f"Too little data to tell: {finding}, but that is only {count(clusters, 'independent cluster')} of "
+        f"rows, and a claim takes {FEWEST_CLUSTERS}.",
+    )
+
+
+def _remembered(overlap: Mapping[str, int], rows: int, finding: str) -> Verdict | None:
+    if (repeated := overlap.get("rows", 0)) <= _MOST_REPEATED * rows:
+        return None
+    return Verdict(
+        "not measured", f"Not measured: {finding}, but it was trained on {repeated:,} of the held-out rows."
+    )
+
+
+def _wins(metrics: Metrics, subject: str) -> str:
+    return (
+        f"{subject} {metrics['win_rate']:.1%} on {count(metrics['prompts'], 'prompt')} "
+        f"(95% interval {LINES['win_rate'].span(metrics['interval'])})"
+    )
+
+
+def _clusters(metrics: Metrics, name: str) -> int:
+    """An earlier release may not have counted them."""
+    return int(metrics.get("prompts" if name == "accuracy" else "clusters") or metrics["n"])
 
 
 def _is_at_the_ceiling(run: History) -> bool:
-    after = run.after
-    return after["accuracy"] >= run.before["accuracy"] >= _CEILING and after["interval"][0] > 0.5
+    return min(run.before["accuracy"], run.after["accuracy"]) >= _CEILING and run.after["interval"][0] > 0.5
 
 
-def _on_overlap(run: History) -> str:
-    return " Some of the held-out data was trained on." if any(trained_on(run)) else ""
+def _on_overlap(overlap: Mapping[str, int]) -> str:
+    return " Some of the held-out data was trained on." if any(overlap.values()) else ""
+
+
+def _on_weights(metrics: Metrics) -> str:
+    return " A model that it rests on has changed since training." if metrics.get("weights_replaced") else ""
 
 
 def _unpaired(before: Metrics, after: Metrics, name: str) -> list[float] | None:

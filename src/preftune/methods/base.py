@@ -233,7 +233,7 @@ class BaseMethod(TrainOptions):
 
     @property
     def reads_columns(self) -> bool:
-        return self.has_custom_loss
+        return self.has_custom_loss or super().reads_columns
 
     @property
     def ranking(self) -> Ranking:

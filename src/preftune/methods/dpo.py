@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 from preftune.config.schema import About
+from preftune.config.training import WinRateOptions
 from preftune.data.examples import Pair
 from preftune.errors import PreftuneError
 from preftune.kinds import Ranking
@@ -37,7 +38,7 @@ def ipo_loss(gap: torch.Tensor, beta: float) -> torch.Tensor:
 
 
 @dataclass(frozen=True, kw_only=True)
-class DPO(Method):
+class DPO(WinRateOptions, Method):
     """DPO"""
 
     name = "dpo"

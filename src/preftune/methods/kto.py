@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Annotated, Any, Self
 
 from preftune.config.schema import About
+from preftune.config.training import WinRateOptions
 from preftune.console import count, say
 from preftune.data.examples import Example, Labelled, Pair
 from preftune.data.unpairing import mismatched, unpaired
@@ -29,7 +30,7 @@ def kto_loss(
 
 
 @dataclass(frozen=True, kw_only=True)
-class KTO(Method):
+class KTO(WinRateOptions, Method):
     """KTO"""
 
     name = "kto"

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Annotated
 
 from preftune.config.schema import About
+from preftune.config.training import WinRateOptions
 from preftune.data.examples import Pair
 from preftune.kinds import Ranking
 from preftune.methods.base import Batch, Losses, Method
@@ -26,7 +27,7 @@ def odds_ratio_loss(chosen: torch.Tensor, rejected: torch.Tensor) -> torch.Tenso
 
 
 @dataclass(frozen=True, kw_only=True)
-class ORPO(Method):
+class ORPO(WinRateOptions, Method):
     """ORPO"""
 
     name = "orpo"

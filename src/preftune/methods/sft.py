@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from preftune.config.training import WinRateOptions
 from preftune.data.examples import Demonstration, Example, Labelled, Pair, recast
 from preftune.data.row_log import RowLog
 from preftune.kinds import Ranking
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, kw_only=True)
-class SFT(Method):
+class SFT(WinRateOptions, Method):
     name = "sft"
     title = "SFT"
     kinds = (Demonstration, Pair, Labelled)

@@ -25,8 +25,10 @@ _NUMBERS = "Return a list with a finite number for each completion, or None wher
 
 
 class FunctionReward(RewardSource):
-    def __init__(self, function: Callable[..., Any], timeout: float | None = None) -> None:
-        self._function, self._timeout = function, timeout
+    def __init__(
+        self, function: Callable[..., Any], timeout: float | None = None, *, has_tokens: bool = True
+    ) -> None:
+        self._function, self._timeout, self._has_tokens = function, timeout, has_tokens
         self.name, self.fingerprint = name_of(function), code_fingerprint(function)
         self._parameters = inspect.signature(function).parameters.values()
         self._columns: dict[str, None] = {}
@@ -38,7 +40,9 @@ class FunctionReward(RewardSource):
 
     def check(self, examples: Sequence[Example], completions_each: int) -> None:
         self._columns |= {str(name): None for e in examples for name in e.row.values if name != "prompt"}
-        offered = [*_ALWAYS, *self._columns]
+        offered = [
+            name for name in (*_ALWAYS, *self._columns) if self._has_tokens or name != "completion_ids"
+        ]
         if clashes := [name for name in self._columns if name in _ALWAYS]:
             say("note", f"{self.name} gets the argument {clashes[0]}, and not the column of that name")
         for parameter in self._parameters:
@@ -116,7 +120,7 @@ class FunctionReward(RewardSource):
         arguments |= {
             "prompts": [example.prompt for example in examples],
             "completions": [as_completion(sample.example.prompt, sample.completion) for sample in samples],
-            "completion_ids": [sample.content_ids for sample in samples],
+            **({"completion_ids": [sample.content_ids for sample in samples]} if self._has_tokens else {}),
         }
         helpers = {
             "trainer_state": SimpleNamespace(

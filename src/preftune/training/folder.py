@@ -18,6 +18,7 @@ from preftune.outputs import as_line, locked, open_lines, require_writable, writ
 from preftune.run_format import (
     CHECKPOINTS,
     CONFIG_FILE,
+    HELD_OUT_FILE,
     LOGS,
     MERGED_BASE,
     MODEL_FILES,
@@ -25,6 +26,7 @@ from preftune.run_format import (
     REPORT_FILE,
     SAMPLES_FILE,
     SUMMARY_FILE,
+    TRAINED_ON_FILE,
     is_a_report,
     method_of,
     read_mapping,
@@ -159,6 +161,7 @@ class RunFolder:
             return []
         options, present = read_mapping(recipe), {path.name for path in self.path.iterdir()}
         names = {CONFIG_FILE, SUMMARY_FILE, *LOGS, *([MERGED_BASE] if options.get("merge_adapter") else [])}
+        names |= {HELD_OUT_FILE, TRAINED_ON_FILE}
         names |= {name for name in present if name.endswith(REPORT_FILE) and is_a_report(self.path / name)}
         if RECORD_FILE in present:
             names |= set(filter(MODEL_FILES.fullmatch, present))

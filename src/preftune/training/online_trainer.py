@@ -18,6 +18,7 @@ from preftune.console import say
 from preftune.data.processors.prompts import completion_budgets
 from preftune.data.trees import Item
 from preftune.errors import PreftuneError
+from preftune.evaluation.comparison import Match, describe_matches
 from preftune.evaluation.diagnostics import OnlineMonitor
 from preftune.evaluation.intervals import Estimate, units_of
 from preftune.generation.generator import (
@@ -48,6 +49,7 @@ _TARGET_KL_LEEWAY = 1.5
 
 class OnlineTrainer(Trainer):
     method: OnlineMethod
+    reward: CombinedReward
 
     def __init__(
         self,
@@ -58,8 +60,9 @@ class OnlineTrainer(Trainer):
         make_sampler: SamplerFactory,
         reward: CombinedReward,
     ) -> None:
-        super().__init__(method, replace(run, scorers=reward.scorers), prompts, eval_prompts, make_sampler)
-        self.reward = reward
+        super().__init__(
+            method, replace(run, scorers=reward.scorers), prompts, eval_prompts, make_sampler, reward
+        )
 
     # Setting up
 
@@ -253,8 +256,12 @@ class OnlineTrainer(Trainer):
         gain = mean - Estimate.mean(self._initial_rewards)
         units = units_of([s.example for s in samples], [s.plain for s in samples])
         metrics = {"n": len(samples), **self._rollout_metrics(samples, rewards, rollout)}
-        change = {"gain": gain.value, "gain_interval": gain.interval(units)} if self.state.step else {}
-        return metrics | {"reward_interval": mean.interval(units)} | change
+        metrics |= {"reward_interval": mean.interval(units)}
+        if not self.state.step:
+            return metrics
+        matches = list(map(Match.of, samples, self._initial_samples, rewards.totals, self._initial_rewards))
+        change = {"gain": gain.value, "gain_interval": gain.interval(units)}
+        return metrics | change | {"generated": describe_matches(matches)}
 
     def _rollout_metrics(self, samples: Sequence[Sample], rewards: Rewards, rollout: Rollout) -> Metrics:
         return {

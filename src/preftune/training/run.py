@@ -1,21 +1,28 @@
 """A whole run, from examples to a saved model. All that can be refused is refused before training."""
 
 from collections.abc import Sequence
-from contextlib import closing
+from contextlib import AbstractContextManager, closing
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
+from xxhash import xxh3_64_hexdigest
 
-from preftune.console import say
+from preftune.console import count, say
+from preftune.data.clusters import clusters_of
+from preftune.data.examples import Demonstration
 from preftune.data.lazy import Lazy
 from preftune.data.processors.base import Processor
 from preftune.data.processors.prompts import encode_prompts
+from preftune.data.splits.overlap import hashes_of, stored_hashes
 from preftune.data.splits.split import Split
 from preftune.data.splits.stored import tokenised
 from preftune.data.trees import Item
+from preftune.evaluation.intervals import count_of, smallest_gain
+from preftune.evaluation.verdicts import FEWEST_CLUSTERS
 from preftune.generation.local_sampler import make_local_sampler
 from preftune.methods.base import BaseMethod
 from preftune.methods.online import OnlineMethod
@@ -30,7 +37,7 @@ from preftune.training.engines.runtime import as_launched
 from preftune.training.folder import RunFolder
 from preftune.training.online_trainer import OnlineTrainer
 from preftune.training.result import Run
-from preftune.training.resuming import find_resume_point, input_digests
+from preftune.training.resuming import ResumePoint, find_resume_point, input_digests
 from preftune.training.saving.uploading import open_repository, upload
 from preftune.training.setup import RunSetup
 from preftune.training.signals import deferred_signals, exit_for
@@ -39,36 +46,28 @@ from preftune.training.trainer import Trainer
 
 @torch.inference_mode(False)
 @torch.enable_grad()
-def run_training(method: BaseMethod, train: Split, held_out: Split | None, folder: RunFolder) -> Run:
-    method = as_launched(with_a_copy_of_the_model(method) if method.dry_run else method)
-    forms = train.forms | (held_out.forms if held_out else set())
-    run = replace(RunSetup.of(method, forms, train.columns, folder), scorers=train.row_log.scorers)
-    dataset = _tokenise(method, run.spec.processor, train, training=True)
-    eval_dataset = _tokenise(method, run.spec.processor, held_out, training=False) if held_out else []
-    method, distributed = run.resolve(method.with_data_defaults(dataset)), run.distributed
-    trainer: Trainer
-    rewards: list[str] = []
-    if isinstance(method, OnlineMethod):
-        prompts = [prompt.example for prompt in (*dataset, *eval_dataset)]
-        reward = load_rewards(method, run.columns, prompts, method.completions_per_prompt, distributed)
-        trainer = OnlineTrainer(method, run, dataset, eval_dataset, make_local_sampler, reward)
-        rewards = reward.identities
-    else:
-        trainer = Trainer(method, run, dataset, eval_dataset, make_local_sampler)
+def run_training(
+    method: BaseMethod, train: Split, held_out: Split | None, folder: RunFolder, **facts: Any
+) -> Run:
+    """`facts` join the summary."""
+    trainer = make_trainer(
+        with_a_copy_of_the_model(method) if method.dry_run else method, train, held_out, folder
+    )
+    method, distributed = trainer.method, trainer.distributed
+    _say_what_can_be_shown(held_out, trainer.eval_dataset)
     if method.dry_run:
         return dry_run(trainer)
 
-    inputs = partial(input_digests, method, dataset, eval_dataset, rewards)
-    with find_resume_point(folder, method, distributed, inputs) as resume:
+    with resume_point_of(trainer) as resume:
         repository = (
             distributed.on_main(lambda: open_repository(method, folder.path)) if method.push_to_hub else None
         )
         if folder.finished:
-            result = _finished_run(method, run.spec, folder.path)
+            result = _finished_run(method, trainer.spec, folder.path)
         else:
             with closing(trainer.setup(resume)), deferred_signals() as signals:
                 trainer.train(signals)
-                result = trainer.save(_data_facts(train, held_out))
+                result = trainer.save(_data_facts(train, held_out) | facts)
             if caught := max(distributed.gather(signals.caught)):  # it came in the last step
                 say("stopped", f"the run has finished, and is saved in {folder.path}")
                 exit_for(caught)
@@ -79,12 +78,54 @@ def run_training(method: BaseMethod, train: Split, held_out: Split | None, folde
     return result
 
 
+def make_trainer(method: BaseMethod, train: Split, held_out: Split | None, folder: RunFolder) -> Trainer:
+    """With its rows tokenised, its options resolved and its rewards loaded, but not yet its model."""
+    method = as_launched(method)
+    forms = train.forms | (held_out.forms if held_out else set())
+    run = RunSetup.of(method, forms, train.columns, folder)
+    trained_on = np.union1d(hashes_of(train.keys), stored_hashes(method.model))
+    run = replace(run, scorers=train.row_log.scorers, trained_on=trained_on)
+    dataset = _tokenise(method, run.spec.processor, train, training=True)
+    eval_dataset = _tokenise(method, run.spec.processor, held_out, training=False) if held_out else []
+    method = run.resolve(method.with_data_defaults(dataset))
+    if isinstance(method, OnlineMethod):
+        prompts = [prompt.example for prompt in (*dataset, *eval_dataset)]
+        reward = load_rewards(method, run.columns, prompts, method.completions_per_prompt, run.distributed)
+        return OnlineTrainer(method, run, dataset, eval_dataset, make_local_sampler, reward)
+    options, prompts = method.verdict_rewards, [item.example for item in eval_dataset]
+    scorer = load_rewards(options, run.columns, prompts, 2, run.distributed) if options else None
+    return Trainer(method, run, dataset, eval_dataset, make_local_sampler, scorer)
+
+
+def resume_point_of(trainer: Trainer) -> AbstractContextManager[ResumePoint]:
+    rewards = trainer.reward.identities if trainer.reward else []
+    inputs = partial(input_digests, trainer.method, trainer.dataset, trainer.eval_dataset, rewards)
+    return find_resume_point(trainer.folder, trainer.method, trainer.distributed, inputs)
+
+
+def _say_what_can_be_shown(held_out: Split | None, items: Sequence[Item]) -> None:
+    if not held_out:
+        say("note", "nothing is held out, so there will be no verdict; see --eval_fraction and --eval_data")
+        return
+    clusters = min(count_of(clusters_of(held_out.keys)), held_out.clusters or len(held_out.keys))
+    rows = f"{count(len(held_out.keys), 'row')} in {count(clusters, 'independent cluster')}"
+    if clusters < FEWEST_CLUSTERS:
+        say("held out", f"{rows}, too few for a verdict, which takes {FEWEST_CLUSTERS}; see --eval_fraction")
+    elif type(items[0].example) is Demonstration:
+        say("held out", rows)
+    else:
+        gain = f"{100 * smallest_gain(clusters):.0f}"
+        say("held out", f"{rows}, enough to show a gain of about {gain} points in accuracy or win rate")
+
+
 def _data_facts(train: Split, held_out: Split | None) -> dict[str, Any]:
     remarks = train.row_log.remarks | (held_out.row_log.remarks if held_out else {})
     return {
         "rows": train.row_log.as_dict(),
         "eval_rows": held_out.row_log.as_dict() if held_out else None,
         **({"held_out_overlap": held_out.overlap} if held_out and any(held_out.overlap.values()) else {}),
+        **({"held_out_clusters": held_out.clusters} if held_out and held_out.clusters else {}),
+        **({"held_out_digest": xxh3_64_hexdigest(hashes_of(held_out.keys).tobytes())} if held_out else {}),
         "data_warnings": [text for text, label in remarks.items() if label in ("warning", "check")],
     }
 

@@ -12,6 +12,7 @@ from preftune.config.training import ReferenceOptions
 from preftune.console import say
 from preftune.data.layouts.columns import Columns
 from preftune.data.processors.prompts import completion_budgets
+from preftune.data.splits.overlap import Hashes
 from preftune.distributed import Distributed
 from preftune.errors import PreftuneError
 from preftune.methods.base import BaseMethod
@@ -44,6 +45,8 @@ class RunSetup:
     accelerator: Accelerator
     scorers: Sequence[str] = ()
     """The rewards that the run learns from, or that ranked its pairs."""
+    trained_on: Hashes | None = None
+    """Of its training rows, and those of the runs that it continues."""
 
     @classmethod
     def of(cls, method: BaseMethod, forms: set[type], columns: Columns, folder: RunFolder) -> Self:
@@ -63,11 +66,9 @@ class RunSetup:
         """Fill in the options that depend on the model, the device or the time."""
         spec, columns, compute = self.spec, self.columns, choose_compute(method, self.distributed)
         config = spec.processor.config
-        lora = method.use_peft or spec.info.adapter is not None
-        rate = default_learning_rate(type(method), spec.info.config, lora=lora)
         changes: dict[str, Any] = {
             "output_dir": str(self.folder.path),
-            "learning_rate": rate if method.learning_rate is None else method.learning_rate,
+            "learning_rate": learning_rate_of(method, spec.info),
             "batch_size": method.global_batch_size,
             "per_device_train_batch_size": None,
             "gradient_accumulation_steps": None,
@@ -153,6 +154,12 @@ def _ref_model(method: BaseMethod, policy: ModelInfo) -> ModelInfo | None:
             "Remove --ref_model, and it is --model as it is at the start.",
         )
     return None
+
+
+def learning_rate_of(method: BaseMethod, info: ModelInfo) -> float:
+    if method.learning_rate is not None:
+        return method.learning_rate
+    return default_learning_rate(type(method), info.config, lora=method.use_peft or info.adapter is not None)
 
 
 def default_learning_rate(method: type[BaseMethod], config: Any, *, lora: bool) -> float:

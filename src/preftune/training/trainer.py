@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import islice
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -20,9 +21,11 @@ from preftune.config.recipes import as_recipe
 from preftune.config.sampling import listed
 from preftune.config.training import EvalSampleOptions
 from preftune.console import count, say
+from preftune.data.lazy import mapped
 from preftune.data.trees import Item
 from preftune.errors import CannotWrite, NotFinite, OutOfMemory, PreftuneError, UserCodeFailed
-from preftune.evaluation.generation_eval import chrf_metrics, generation_eval_of
+from preftune.evaluation.generation_check import GenerationCheck
+from preftune.evaluation.generation_eval import GenerationEval, chrf_metrics
 from preftune.evaluation.metrics import Evaluation
 from preftune.evaluation.text import LINES
 from preftune.generation.generator import Sampler, SamplerFactory
@@ -44,6 +47,7 @@ from preftune.models.scoring.scorer import (
     split_into_micro_batches,
 )
 from preftune.progress import progress
+from preftune.rewards.combined import CombinedReward
 from preftune.run_format import (
     BEST_EVALUATION,
     METRIC_SUMS,
@@ -139,11 +143,14 @@ class Trainer:
         dataset: Sequence[Item],
         eval_dataset: Sequence[Item],
         make_sampler: SamplerFactory,
+        reward: CombinedReward | None = None,
     ) -> None:
+        """Here, a `reward` only scores completions for the verdict."""
         self.method, self.run, self.dataset, self.eval_dataset = method, run, dataset, eval_dataset
         self.spec, self.folder, self.distributed = run.spec, run.folder, run.distributed
         self.plan = Plan(method, len(dataset), Mixture.of((item.example.stratum for item in dataset), method))
-        self._make_sampler = make_sampler
+        self._make_sampler, self.reward = make_sampler, reward
+        self.after_evaluating: Callable[[int, Metrics], None] = lambda step, evaluation: None
 
     # Setting up
 
@@ -196,14 +203,8 @@ class Trainer:
 
     def _before_loading(self, stored: State) -> None:
         """A separate reference is scored and freed here, so that it is never in memory with the policy."""
-        self._generation_eval = generation_eval_of(
-            self.method,
-            self.eval_dataset,
-            self.spec,
-            self.run.columns,
-            sharded=shards_weights(self.method, self.distributed),
-        )
         state = from_stored(OFFLINE_STATE, stored)
+        self._prepare_generation(state.get("initial_completions", []))
         self._reference = ReferenceScores.from_state_dict(state) if state.get("ref_scores") else None
         self._initial_eval_scores: Tensor | None = state.get("initial_eval_scores")
         if self._custom_loss and state.get("loss_fingerprint") not in (None, self._custom_loss.fingerprint):
@@ -212,6 +213,28 @@ class Trainer:
         if ref_model and not self._reference:
             with ref_model.patched():
                 self._reference = self._score_reference(ref_model, is_the_policy=False)
+
+    def _prepare_generation(self, initial_completions: list[list[int]]) -> None:
+        self._generation_eval: GenerationEval | None = None
+        self._generation_check: GenerationCheck | None = None
+        method, spec = self.method, self.spec
+        if not (self.eval_dataset and isinstance(method, EvalSampleOptions) and spec.role == "policy"):
+            return
+        arguments = self.eval_dataset, spec, self.run.columns, method
+        if method.predict_with_generate:
+            self._generation_eval = GenerationEval(*arguments)
+            self._generation_eval.report_prompts(required=True)
+        # A few samples are not worth needing the whole of a sharded model on one device.
+        affordable = method.predict_with_generate or not shards_weights(method, self.distributed)
+        if self.reward or (method.logged_samples and affordable):
+            rows, scorers = self.plan.steps * method.global_batch_size, self.run.record(method).scorers
+            check = GenerationCheck(*arguments, rows, self.reward, scorers)
+            check.initial_ids, self._generation_check = initial_completions, check if check.prompts else None
+        if self.reward and not self._generation_check:
+            raise PreftuneError(
+                "no held-out row has both a prompt to generate from and a good completion.",
+                "Remove --reward_model, --reward_function and --judge.",
+            )
 
     def _load_model(self) -> dict[str, Tensor] | None:
         """As at the start of the run, and then with the checkpoint's weights. Returns any merged base."""
@@ -456,6 +479,7 @@ class Trainer:
             evaluation = self._seeded_evaluation(final=step == plan.steps or method.tracks_the_best)
             state.evaluations["after"] = evaluation
             say("held out", f"step {step}  {_shown(evaluation)}")
+            self.after_evaluating(step, evaluation)
         if evaluation or plan.logs_at(step):
             line = {"step": step} | ({"epoch": step / plan.steps_per_epoch} if plan.num_rows else {})
             line |= state.since_logged.means() | (state.unlogged_metrics or {})
@@ -550,18 +574,23 @@ class Trainer:
         return metrics | (now.change_from(initial) if step else {})
 
     def _generate_for_eval(self, *, first_or_final: bool) -> Metrics:
-        """Without --predict_with_generate: only a few samples, before and after training, and no metrics."""
-        method, generation_eval = self.method, self._generation_eval
-        if not (generation_eval and generation_eval.prompts and isinstance(method, EvalSampleOptions)):
+        method, metrics, lines = self.method, dict[str, Any](), list[Metrics]()
+        check = self._generation_check if first_or_final else None
+        if not (check or self._generation_eval):
             return {}
-        if not (first_or_final or method.predict_with_generate):
-            return {}
+        assert isinstance(method, EvalSampleOptions)
         self.engine.gather_weights()
         self._patches.close()
-        predictions = generation_eval.run(self.sampler)
+        if check:
+            lines, generated = check.run(self.sampler, at_the_start=not self.state.step)
+            metrics = {"generated": generated} if generated else {}
+        if self._generation_eval:
+            predictions = self._generation_eval.run(self.sampler)
+            lines = [own.as_dict() for own in predictions[: method.logged_samples]]
+            metrics |= chrf_metrics(predictions)
         self._apply_patches()
-        self.log_samples("eval", [own.as_dict() for own in predictions[: method.logged_samples]])
-        return chrf_metrics(predictions) if method.predict_with_generate else {}
+        self.log_samples("eval", lines[: method.logged_samples])
+        return metrics
 
     # Saving
 
@@ -594,6 +623,7 @@ class Trainer:
     def _method_state(self) -> State:
         """What `_before_loading` gets back after a resume."""
         state: State = {"ref_scores": None, "initial_eval_scores": self._initial_eval_scores}
+        state |= {"initial_completions": self._generation_check.initial_ids} if self._generation_check else {}
         state |= self._reference.state_dict() if self._reference else {}
         state |= {"loss_fingerprint": self._custom_loss.fingerprint} if self._custom_loss else {}
         return to_stored(OFFLINE_STATE, state)
@@ -630,7 +660,10 @@ class Trainer:
             **({"engine": self.engine.name} if self._is_distributed else {}),
         }
         self.folder.commit()
-        summary, report = self.distributed.on_main(lambda: self.saver.save_run(path, self.method, facts))
+        held_out = mapped(attrgetter("example"), self.eval_dataset)
+        summary, report = self.distributed.on_main(
+            lambda: self.saver.save_run(path, self.method, facts, held_out, self.run.trained_on)
+        )
         # Passed to a later call, the object now leads to its tokenizer and record, and to its own weights.
         self.model.name_or_path = str(path.resolve())
         return Run(path, summary, self.model if has_weights else None, self.spec.tokenizer, report)

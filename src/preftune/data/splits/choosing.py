@@ -2,15 +2,17 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
+from xxhash import xxh3_64_intdigest
 
 from preftune.config.inference import SplitChoice
 from preftune.config.reading import ReadOptions
 from preftune.config.sampling import PromptOptions
 from preftune.config.training import TrainOptions
 from preftune.console import count, say
+from preftune.data.clusters import clusters_of, is_an_instruction
 from preftune.data.examples import Example, Kinds, Row
 from preftune.data.files.sources import Part, Source, by_split_column, open_sources
 from preftune.data.files.text import Dialect
@@ -21,12 +23,14 @@ from preftune.data.layouts.stream import Stream
 from preftune.data.processors.prompts import fit_to_open
 from preftune.data.row_log import RowLog
 from preftune.data.spill import Spill, spilled
-from preftune.data.splits.findings import shared_prompts
+from preftune.data.splits.overlap import hashes_of, overlap_of
 from preftune.data.splits.split import Split, read_for_training
 from preftune.errors import PreftuneError
 
 _DEFAULT_FRACTION = 0.05
 _FEWEST_ROWS_TO_SPLIT = 200
+_DOMINANT = 10
+"""Times the mean size of a cluster."""
 
 
 def sources_of(options: ReadOptions, *, by_column: bool) -> list[Source]:
@@ -109,23 +113,28 @@ def training_splits(
             say("note", f"not used unless named in --dataset_test_split: {', '.join(dict.fromkeys(unused))}")
 
     train = read_for_training(parts, options, kinds, saved, grouped=not others and options.eval_fraction != 0)
-    if not others:
-        held = _hold_out(train.split, train.groups, options)
-        train.split.limit(options.max_train_rows, options.seed, reason="over_max_train_rows")
-        return train.split, held
-    train.split.limit(options.max_train_rows, options.seed, reason="over_max_train_rows")
-    held_out = read_for_training(
-        others, replace(options, weight_by=None, weights=None), kinds, saved, grouped=False
-    )
-    is_an_instruction = len(np.unique(train.prompts)) == 1
-    held_out.split.overlap = overlap = {
-        "rows": int(np.isin(held_out.contents, train.contents).sum()),
-        "prompts": 0 if is_an_instruction else int(shared_prompts(held_out.prompts, train.prompts).sum()),
-    }
-    if shared := max(overlap.values()):
-        what = "with a prompt that is" if overlap["prompts"] else "also"
-        say("warning", f"{count(shared, 'held-out row')} {what} trained on; see `preftune check`")
-    return train.split, held_out.split
+    if others:
+        unweighted = replace(options, weight_by=None, weights=None)
+        held_out: Split | None = read_for_training(others, unweighted, kinds, saved, grouped=False)
+    else:
+        by_default = _DEFAULT_FRACTION * (
+            bool(options.split_by) or len(train.examples) >= _FEWEST_ROWS_TO_SPLIT
+        )
+        fraction = by_default if options.eval_fraction is None else options.eval_fraction
+        held_out = hold_out(train, fraction, options) if fraction else None
+    train.limit(options.max_train_rows, options.seed, reason="over_max_train_rows")
+    if held_out:
+        held_out.limit(options.max_eval_rows, options.seed)
+        if others or options.split_by or not options.split_clusters:
+            held_out.overlap = overlap = overlap_of(held_out.keys, hashes_of(train.keys))
+            if shared := max(overlap.values()):
+                what = (
+                    "also"
+                    if overlap["rows"] == shared and is_an_instruction(train.keys)
+                    else "with a prompt that is"
+                )
+                say("warning", f"{count(shared, 'held-out row')} {what} trained on; see `preftune check`")
+    return train, held_out
 
 
 def _parts(sources: list[Source], name: str | None, flag: str, *, held_out: bool = False) -> list[Part]:
@@ -141,21 +150,36 @@ def _parts(sources: list[Source], name: str | None, flag: str, *, held_out: bool
     return [source.part(choice(source), flag) for source in sources]
 
 
-def _hold_out(train: Split, groups: Any, options: TrainOptions) -> Split | None:
-    """Move whole groups, picked by a hash, so that the choice does not depend on the order of rows."""
-    fraction = options.eval_fraction
-    if fraction is None:
-        fraction = (
-            _DEFAULT_FRACTION if options.split_by or len(train.examples) >= _FEWEST_ROWS_TO_SPLIT else 0
-        )
-    if not fraction:
-        return None
-    distinct = np.unique(groups)
+def hold_out(train: Split, fraction: float, options: TrainOptions) -> Split | None:
+    """Move whole clusters, picked by a hash, so that the choice does not depend on the order of rows."""
+    clustered = options.split_clusters and not options.split_by
+    groups = _by_cluster(train, options.seed) if clustered or not len(train.groups) else train.groups
+    distinct, sizes = np.unique(groups, return_counts=True)
     if len(distinct) == 1:
         say("warning", "all rows are in one group, so none is held out; see --split_by and --eval_data")
         return None
-    is_held = groups < distinct[min(max(1, round(fraction * len(distinct))), len(distinct) - 1)]
-    held, train.examples = (train.take(np.flatnonzero(side)) for side in (is_held, ~is_held))
-    train.row_log.held_out = len(held)
-    row_log = RowLog(f"held out of {train.row_log.source}", options.skip_bad_rows, read=len(held))
-    return Split(held, row_log, train.columns, train.forms)
+    wanted = min(max(1, round(fraction * len(distinct))), len(distinct) - 1)
+    if clustered:  # one that large would be most of the held-out data, and a great loss to training
+        distinct = distinct[sizes <= max(fraction * len(groups), _DOMINANT * sizes.mean())]
+    is_held = np.isin(groups, distinct[:wanted])
+    held = replace(train, clusters=len(distinct[:wanted]))
+    held.keep(np.flatnonzero(is_held))
+    train.keep(np.flatnonzero(~is_held))
+    train.row_log.held_out += len(held.examples)
+    held.row_log = RowLog(
+        f"held out of {train.row_log.source}", options.skip_bad_rows, read=len(held.examples)
+    )
+    return held
+
+
+def _by_cluster(split: Split, seed: int) -> NDArray[np.uint64]:
+    """Each row gets the hash of one row of its cluster."""
+    keys, hashes = split.keys, split.groups
+    if not len(hashes) or (is_an_instruction(keys) and keys["prompt"][0]):
+        own = np.column_stack([keys["prompt"], np.sort(keys["completions"])])
+        hashes = np.fromiter((xxh3_64_intdigest(row.tobytes(), seed) for row in own), np.uint64)
+    clusters = clusters_of(keys)
+    # By its low bits, since taking the smallest hash would hold out large clusters first.
+    order = np.argsort(hashes.byteswap())
+    numbers, first = np.unique(clusters[order], return_index=True)
+    return hashes[order[first]][np.searchsorted(numbers, clusters)]

@@ -76,17 +76,9 @@ class Findings:
         return np.asarray(self._prompts)
 
     @property
-    def latest_prompt(self) -> int:
-        return self._prompts[-1]
-
-    @property
     def contents(self) -> NDArray[np.int64]:
         """A hash of each prompt with its completions and verdict."""
         return np.asarray(self._contents)
-
-    @property
-    def latest_content(self) -> int:
-        return self._contents[-1]
 
     def sharing_prompts_with(self, other: NDArray[np.int64]) -> list[str]:
         return self._where(shared_prompts(self.prompts, other))

@@ -5,10 +5,11 @@ import json
 import random
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, field, fields
+from copy import deepcopy
+from dataclasses import asdict, dataclass, field, fields, replace
 from itertools import zip_longest
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,6 +20,7 @@ from preftune.config.training import TrainOptions
 from preftune.console import say
 from preftune.data import cache
 from preftune.data.cells import column_value
+from preftune.data.clusters import KEYS, Keys, keys_in, keys_of
 from preftune.data.examples import Example, Kinds, Row, prompt_hash
 from preftune.data.files.sources import Part
 from preftune.data.layouts.columns import Columns
@@ -43,11 +45,24 @@ class Split:
     """Outside training, every row that was read, the dropped ones too."""
     overlap: dict[str, int] = field(default_factory=dict)
     """Of held-out data: how many of its `rows` are trained on, and of how many the `prompts`."""
+    keys: Keys = field(default_factory=lambda: np.empty(0, KEYS))
+    """In training, each example's."""
+    groups: NDArray[np.uint64] = field(default_factory=lambda: np.empty(0, np.uint64))
+    """Where rows are to be held out: a seeded hash of each example's prompt, or of its --split_by column."""
+    clusters: int | None = None
+    """Of rows that were held out of others: how many independent clusters they form."""
 
-    def take(self, places: Any) -> Sequence[Example]:
-        if isinstance(self.examples, Lazy):
-            return self.examples.take(places)
-        return [self.examples[place] for place in places]
+    def keep(self, places: Any) -> None:
+        examples = self.examples
+        self.examples = examples.take(places) if isinstance(examples, Lazy) else [examples[p] for p in places]
+        if len(self.keys):
+            self.keys = self.keys[places]
+        if len(self.groups):
+            self.groups = self.groups[places]
+
+    def copy(self) -> Self:
+        """With a row log of its own, since a run adds to it."""
+        return replace(self, row_log=deepcopy(self.row_log))
 
     def limit(
         self, most: int | None, seed: int, *, spread: bool = False, reason: str = "over_max_eval_rows"
@@ -69,20 +84,12 @@ class Split:
             for index, example in enumerate(self.examples):
                 if index not in kept:
                     self.row_log.drop(example.row, reason)
-            self.examples = self.take(sorted(kept))
-
-
-class Read(NamedTuple):
-    split: Split
-    groups: NDArray[np.uint64]
-    """If asked for, a hash for each example. Those with the same one are held out together."""
-    prompts: NDArray[np.int64]
-    contents: NDArray[np.int64]
+            self.keep(sorted(kept))
 
 
 def read_for_training(
     parts: list[Part], options: TrainOptions, kinds: Kinds, saved: Columns | None, *, grouped: bool
-) -> Read:
+) -> Split:
     if isinstance(options, PromptOptions):  # rewards need whole rows, so these stay in memory
         stream, findings = Stream(parts, options, Wanted(kinds), saved), Findings()
         examples = fit_to_open(
@@ -90,12 +97,8 @@ def read_for_training(
         )
         _report(findings, stream.row_log)
         groups = np.array([_group(example, options) for example in examples if grouped], dtype=np.uint64)
-        return Read(
-            Split(examples, stream.row_log, stream.columns, findings.forms),
-            groups,
-            findings.prompts,
-            findings.contents,
-        )
+        keys = keys_in(examples)
+        return Split(examples, stream.row_log, stream.columns, findings.forms, keys=keys, groups=groups)
 
     key = _key(
         parts,
@@ -116,7 +119,8 @@ def read_for_training(
     metadata, table = cached.metadata, cached.table
     forms: set[type] = {form for form in (str, list) if form.__name__ in metadata["forms"]}
     split = Split(examples_in(cached), RowLog(**metadata["ledger"]), Columns(**metadata["columns"]), forms)
-    return Read(split, *(table[name].to_numpy() for name in ("group", "prompt", "content")))
+    keys = np.frombuffer(table["keys"].combine_chunks().buffers()[1], KEYS, len(table))
+    return replace(split, keys=keys, groups=table["group"].to_numpy()[: None if grouped else 0])
 
 
 def _read_into_cache(
@@ -128,10 +132,9 @@ def _read_into_cache(
         for example in findings.watching(stream.examples(options.weight_by)):
             group = _group(example, options) if grouped else 0
             yield {
-                "example": as_json(example, whole_row=options.reads_columns),
+                "example": as_json(example, whole_row=options.reads_columns or stream.columns.makes_prompt),
                 "group": group,
-                "prompt": findings.latest_prompt,
-                "content": findings.latest_content,
+                "keys": keys_of(example),
             }
         _report(findings, stream.row_log)
 

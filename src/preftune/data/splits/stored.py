@@ -12,6 +12,7 @@ import pyarrow
 from preftune.data import cache
 from preftune.data.cache import CachedTable
 from preftune.data.cells import native
+from preftune.data.clusters import KEYS
 from preftune.data.examples import KIND_NAMES, Example, Row
 from preftune.data.lazy import Lazy
 from preftune.data.processors.base import Processor
@@ -24,8 +25,7 @@ EXAMPLES = pyarrow.schema(
     {
         "example": pyarrow.large_string(),
         "group": pyarrow.uint64(),
-        "prompt": pyarrow.int64(),
-        "content": pyarrow.int64(),
+        "keys": pyarrow.binary(KEYS.itemsize),
     }
 )
 _TOKENS = pyarrow.schema(

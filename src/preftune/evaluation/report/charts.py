@@ -19,11 +19,13 @@ class Axis:
     ticks: list[float]
 
     @classmethod
-    def over(cls, values: Sequence[float], *, whole: bool = False) -> Self:
+    def over(cls, values: Sequence[float], *, whole: bool = False, share: bool = False) -> Self:
         """With round ticks. With `whole` they are whole numbers, and the axis ends where the values do."""
         low, high = min(values), max(values)
         if high - low <= 1e-9 * abs(high):
             low, high = low - (abs(low) / 10 or 1), high + (abs(high) / 10 or 1)
+        if share:
+            low, high = max(low, 0), min(high, 1)
         power = 10.0 ** math.floor(math.log10((high - low) / 4))
         step = next(factor * power for factor in (1, 2, 5, 10) if 4 * factor * power >= high - low)
         if whole:
@@ -32,6 +34,7 @@ class Axis:
                 low, high, [n * step for n in range(math.ceil(low / step), math.floor(high / step) + 1)]
             )
         ticks = [n * step for n in range(math.floor(low / step), math.ceil(high / step) + 1)]
+        ticks = [min(tick, 1) for tick in ticks if tick < 1 + step / 2] if share else ticks
         return cls(ticks[0], ticks[-1], ticks)
 
     def place(self, value: float) -> float:
@@ -67,7 +70,7 @@ class Curves:
         if all(len(points) < 2 for _, points in drawn):
             return None
         across = Axis.over([0, *(own.points[-1][0] for own, _ in drawn)], whole=True)
-        up = Axis.over([value for _, points in drawn for _, value in points])
+        up = Axis.over([value for _, points in drawn for _, value in points], share=share)
         strokes = []
         for own, points in drawn:
             line = [(across.place(step), round(100 - up.place(value), 2)) for step, value in points]
@@ -108,7 +111,8 @@ class Whiskers:
     @classmethod
     def of(cls, title: str, marks: Sequence[Mark], show: Callable[[float], str], even: float | None) -> Self:
         values = [value for mark in marks for value in (mark.value, *(mark.interval or []))]
-        axis, share = Axis.over(values + ([] if even is None else [even])), show(0).endswith("%")
+        axis = Axis.over(values + ([] if even is None else [even]), share=even is not None)
+        share = show(0).endswith("%")
         rows = [
             Whisker(mark, show(mark.value), axis.place(mark.value), [*map(axis.place, mark.interval or [])])
             for mark in marks

@@ -12,10 +12,10 @@ from markupsafe import Markup, escape
 from preftune.console import excerpt, printable, say
 from preftune.evaluation.history import History
 from preftune.evaluation.report.charts import Curves, Mark, Series, Whiskers
+from preftune.evaluation.report.findings import findings_of, title_of
 from preftune.evaluation.report.runs import RunView, differing_options, matches_of, named
-from preftune.evaluation.text import LINES, comparison_tables, headline_of, subset_table, table
+from preftune.evaluation.text import LINES, comparison_tables, headline_of, subset_table, table, trial_table
 from preftune.kinds import Metrics
-from preftune.naming import short_name
 from preftune.run_format import REPORT_FILE, is_a_report
 
 _CHARACTERS_SHOWN = 700
@@ -53,7 +53,12 @@ def page_of(histories: list[History], comparisons: list[Metrics]) -> str:
     measured = {name: run.after for name, run in runs.items() if run.after}
     if len(runs) == 1 and measured:
         measured = {"before": histories[0].before, "after": histories[0].after}
+    headline, *findings = findings_of(runs, comparisons)
+    sweep = histories[0].summary.get("sweep") if len(runs) == 1 else None
     return _template().render(
+        headline=headline,
+        findings=findings,
+        sweep=sweep and {"chosen_on": sweep["chosen_on"], "table": trial_table(sweep)},
         runs={name: RunView(run) for name, run in runs.items()},
         comparisons=[_comparison(metrics) for metrics in comparisons],
         headlines=list(headlines_of(runs)),
@@ -64,9 +69,8 @@ def page_of(histories: list[History], comparisons: list[Metrics]) -> str:
 
 
 def _comparison(metrics: Metrics) -> dict[str, Any]:
-    model, baseline = (short_name(metrics[side], side) for side in ("model", "baseline"))
     return {
-        "title": f"{model} against {baseline}",
+        "title": title_of(metrics),
         "metrics": metrics,
         "win_rates": win_rates_of(metrics),
         "tables": comparison_tables(metrics),
@@ -97,8 +101,9 @@ def _excerpt(text: Any) -> str:
 
 
 def _flags_in_one_piece(text: str) -> Markup:
-    """A browser would break the line after their dashes."""
-    return Markup(re.sub(r"(?<!\S)--\w+", r"<code>\g<0></code>", str(escape(_inert(text)))))
+    """A browser would break the line after their dashes. A command in backticks is set as code."""
+    flagged = re.sub(r"(?<!\S)--\w+", r"<code>\g<0></code>", str(escape(_inert(text))))
+    return Markup(re.sub(r"`(preftune [^`]*)`", r'<code class="command">\1</code>', flagged))
 
 
 def _inert(value: Any) -> Any:

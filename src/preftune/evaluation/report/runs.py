@@ -11,11 +11,12 @@ from preftune.config.recipes import changed, written
 from preftune.data.row_log import DROPS, NOTES, unknown_shares
 from preftune.evaluation import diagnostics, verdicts
 from preftune.evaluation.history import History
+from preftune.evaluation.text import generated_tables
 from preftune.kinds import Metrics
 from preftune.naming import short_name
 from preftune.run_format import CONFIG_FILE
 
-_MOST_SAMPLES = 6
+_MOST_SAMPLES = 4
 
 
 class Side(NamedTuple):
@@ -130,10 +131,15 @@ class RunView:
         first, last = [row for row in rows if row["step"] == rows[0]["step"]], self._of_the_model(rows)
         cards = []
         for before, after in zip(first[:_MOST_SAMPLES], last, strict=False):
+            before = before | ({"reward": after["baseline_reward"]} if "baseline_reward" in after else {})
             sides = _facing(("before", before), *([("after", after)] if after["step"] else []))
             reference = [Side("reference", after["reference"])] if "reference" in after else []
             cards.append(Card(after["prompt"], sides + reference))
         return cards
+
+    @property
+    def generated(self) -> list[list[list[str]]]:
+        return generated_tables(self.run.generated)
 
     @property
     def mistakes(self) -> list[Card]:

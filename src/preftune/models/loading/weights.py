@@ -18,6 +18,7 @@ from preftune.models.loading.embeddings import grow_vocabulary, never_trained, r
 from preftune.models.loading.info import ModelInfo, loading, unwrap
 from preftune.models.loading.quantizing import dequantize, keep_trainable, loading_options, placed
 from preftune.models.loading.spec import ModelSpec
+from preftune.run_format import REPLACED_WEIGHTS
 
 _VALUES_OF_EACH_TENSOR = 4096
 
@@ -265,6 +266,6 @@ def warn_if_replaced(
     if recorded and recorded != fingerprint(model, without):
         say(
             "warning",
-            f"{name} has other weights than in training, so these results may mean nothing.\n"
+            f"{name} {REPLACED_WEIGHTS}, so these results may mean nothing.\n"
             "Restore it, or name the original with --base_model or --ref_model.",
         )

@@ -22,7 +22,7 @@ from preftune.models.fast.varlen import try_varlen
 from preftune.models.loading.info import ModelInfo, require_role, unwrap
 from preftune.models.loading.spec import ModelSpec
 from preftune.models.loading.tokenizer import load_tokenizer
-from preftune.models.loading.weights import load_trained
+from preftune.models.loading.weights import has_a_fingerprint, load_trained, warn_if_replaced
 from preftune.models.patches import compiled
 from preftune.models.probe import disagreement, probe_trees, tolerance_for
 from preftune.models.scoring.plain import PlainScorer
@@ -122,6 +122,14 @@ def load_reference(
             f"{reference.name} {problem}.", "Give --ref_model the model that the policy was trained from."
         )
     return load_scorer(reference, policy, options, distributed)
+
+
+def load_checked_reference(reference: ModelInfo, policy: ModelSpec, options: ModelOptions) -> Scorer:
+    """With a warning if it is the one of the policy's run by name, but no longer by its weights."""
+    scorer, record = load_reference(reference, policy, options), policy.info.record
+    if record and reference.name == record.reference and has_a_fingerprint(policy, scorer.compute):
+        warn_if_replaced(f"the reference {reference.name}", record.reference_fingerprint, scorer.model)
+    return scorer
 
 
 def why_not_a_reference(reference: ModelInfo, policy: ModelSpec) -> str | None:

@@ -2,7 +2,7 @@
 
 import json
 import platform
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,6 +12,9 @@ from torch import Tensor, nn
 from transformers import GenerationConfig
 
 from preftune.config.recipes import as_recipe
+from preftune.data.examples import Example
+from preftune.data.splits.held_out import write_held_out
+from preftune.data.splits.overlap import Hashes, write_hashes
 from preftune.errors import CannotWrite
 from preftune.evaluation import diagnostics, verdicts
 from preftune.evaluation.history import History
@@ -46,7 +49,12 @@ class Saver:
         self.record.write(folder)
 
     def save_run(
-        self, folder: Path, method: BaseMethod, facts: dict[str, Any]
+        self,
+        folder: Path,
+        method: BaseMethod,
+        facts: dict[str, Any],
+        held_out: Sequence[Example],
+        trained_on: Hashes | None,
     ) -> tuple[dict[str, Any], Path]:
         """With the model card, the report and the summary. Returns the summary, and the report's path."""
         recipe = as_recipe(method)[0]
@@ -64,16 +72,21 @@ class Saver:
         }
         history = replace(History.read(folder), summary=summary)
         warnings = [*facts.get("warnings", []), *diagnostics.of_run(history)]
-        summary |= verdicts.on_run(history).as_dict() | {"warnings": warnings}
+        verdict = verdicts.on_run(history)
+        summary |= verdict.as_dict() | {"warnings": warnings}
         report, adapter = place_for_report(folder), self.model is not unwrap(self.model)
         texts = {
-            "README.md": model_card(method, self.spec, summary, adapter=adapter),
+            "README.md": model_card(method, self.spec, summary | {"verdict": verdict.text}, adapter=adapter),
             report.name: page_of([history], []),
             SUMMARY_FILE: json.dumps(summary, indent=2) + "\n",
         }
 
         def write(draft: Path) -> None:
             self.save(draft)
+            if held_out:
+                write_held_out(held_out, draft)
+            if trained_on is not None:
+                write_hashes(trained_on, draft)
             for name, text in texts.items():
                 (draft / name).write_text(text, encoding="utf-8")
 
