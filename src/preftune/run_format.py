@@ -130,6 +130,11 @@ ONLINE_STATE: Keys = {
 NORMALIZER: Keys = {"count": "count", "mean": "mean", "squares": "squares"}
 MONITOR: Keys = {"warnings": "warnings", "first": "first", "latest": "latest"}
 
+# sweep.json, and `sweep` in the winner's summary
+TRIAL: Keys = {
+    key: key for key in ("options", "status", "reason", "metric", "value", "scores", "steps", "seconds")
+}
+
 
 def to_stored(keys: Keys, fields: Mapping[str, Any]) -> dict[str, Any]:
     key_of = {field: key for key, field in keys.items()}

@@ -252,3 +252,18 @@ def test_what_a_run_cannot_supply_is_asked_for(train, model_of):
     ):
         with pytest.raises(PreftuneError, match=words):
             preftune.compare(model=model, reward_function=vowels)
+
+
+def test_the_start_is_asked_as_the_run_asked_it(train, tmp_path):
+    model = tiny.save_model(tmp_path / "chat", "llama", tiny.chat_tokenizer())
+    folder = train(
+        "sft", model, eval_data=tiny.HELD_OUT[:9], chat_template="none", learning_rate=0
+    ).output_dir
+    assert preftune.compare(model=folder, reward_function=vowels, max_new_tokens=4)["unchanged"] == 1
+
+
+def test_held_out_rows_that_were_trained_on_measure_nothing_here_either(train, model_of):
+    folder = train("sft", model_of("gpt2"), tiny.POLITE, eval_data=tiny.POLITE, learning_rate=3e-3).output_dir
+    assert (
+        preftune.compare(model=folder, reward_function=vowels, max_new_tokens=4)["outcome"] == "not measured"
+    )

@@ -167,6 +167,7 @@ def test_without_a_sound_trial_there_is_no_winner(sweep):
         ({"over": "beta=0.1,0.10"}, "a value twice"),
         ({"over": "beta=0.1,-1"}, "above 0"),
         ({"over": "learning_rat=1"}, "Did you mean"),
+        ({"method": "sft", "over": "max_length=32,64"}, "different tokens"),
         ({"over": "seed=1,2"}, "on the same rows"),
         ({"over": "loss_type=ipo,sigmoid", "label_smoothing": 0.1}, "no label smoothing"),
         ({"over": {"beta": list(range(1, 300))}}, "more than 200 trials"),
@@ -183,3 +184,22 @@ def test_a_folder_of_the_users_own_is_never_cleared(sweep):
     Path("out/trials/1").mkdir(parents=True)
     with pytest.raises(PreftuneError, match="not from a sweep"):
         sweep(overwrite_output_dir=True)
+
+
+def test_replacing_a_sweep_checks_first_and_survives_an_interruption_before_the_winners_first_step(
+    sweep, monkeypatch
+):
+    sweep(over="learning_rate=3e-4", max_steps=2)
+    record = Path("out/sweep.json").read_bytes()
+    again = {"over": "learning_rate=2e-4", "max_steps": 2}
+    with pytest.raises(PreftuneError):
+        sweep(**again, model="./nowhere", overwrite_output_dir=True)
+    assert Path("out/sweep.json").read_bytes() == record
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            "preftune.training.run.run_training", lambda *_, **__: signal.raise_signal(signal.SIGINT)
+        )
+        with pytest.raises(KeyboardInterrupt):
+            sweep(**again, overwrite_output_dir=True)
+    sweep(**again, resume=True, max_batch_tokens=64)
+    assert yaml.safe_load(Path("out/config.yaml").read_text())["learning_rate"] == 2e-4

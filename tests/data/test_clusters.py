@@ -7,6 +7,7 @@ from preftune.data.clusters import clusters_of, keys_in
 from preftune.data.splits.choosing import training_splits
 from preftune.data.splits.overlap import hashes_of
 from preftune.methods.dpo import DPO
+from preftune.methods.grpo import GRPO
 from tests.support.processing import examples_of
 
 
@@ -108,3 +109,8 @@ def test_the_hashes_that_run_folders_store_have_not_changed():
     ]
     hashes = hashes_of(keys_in(examples_of(rows)))
     assert (len(hashes), int(np.bitwise_xor.reduce(hashes))) == (6, 5912572434683159947)
+
+
+def test_one_prompt_to_be_sampled_many_times_gets_held_out_rows_too():
+    method = GRPO(model="none", data=[{"prompt": "Write a line."}] * 50, eval_fraction=0.2)
+    assert [len(side.examples) for side in training_splits(method, GRPO.kinds)] == [40, 10]

@@ -43,3 +43,7 @@ def test_it_is_no_collapse_if_the_start_had_it_or_the_data_teaches_it_or_it_is_r
     assert collapse(faulty, sound, faulty)["collapse"] == []
     assert collapse(faulty[:5] + sound[5:], sound, sound)["collapse"] == []
     assert collapse(faulty[:2], sound[:2], sound[:2])["collapse"] == []
+
+
+def test_closing_brackets_are_no_padding():
+    assert collapse(samples('{"a": {"b": [1]\n  }\n}\n```\n'), samples(SOUND))["padded"] == 0

@@ -152,7 +152,7 @@ def test_nor_is_it_online_where_the_reward_loves_the_ruin(train, model_of, comma
 
 def test_eval_does_not_praise_the_ranking_of_such_a_run_either(train, model_of):
     for rate, finding in ((1e-7, "has hardly moved"), (3, "it has collapsed")):
-        run = train("dpo", model_of("llama"), POLITE, eval_data=HELD_OUT, learning_rate=rate)
+        run = train("dpo", model_of("llama"), POLITE, learning_rate=rate)
         metrics = preftune.eval(model=run.output_dir, data=HELD_OUT)
         assert (metrics["outcome"] != "better", finding in metrics["verdict"]) == (True, True)
 
@@ -279,3 +279,27 @@ def test_a_replaced_base_or_reference_is_noticed(train, model_of, use_peft, name
     retrained = train("sft", model_of("llama"), POLITE, learning_rate=1e-2).output_dir
     shutil.copy(retrained / "model.safetensors", "start")
     assert any(named in warning for warning in about_weights())
+
+
+def test_rows_that_picked_the_checkpoint_are_named(train, model_of):
+    options = {"learning_rate": 1e-3, "eval_steps": 2, "load_best_model_at_end": True}
+    summary = train("reward", model_of("bert"), POLITE, eval_data=HELD_OUT, **options).summary
+    assert summary["verdict"].endswith("These rows also picked the checkpoint.")
+    assert summary["warnings"][0].startswith("The held-out rows picked the checkpoint")
+
+
+def test_a_scorer_cannot_be_added_on_resuming_and_is_not_said_to_be_trained_against(train, model_of):
+    settings = {"eval_data": HELD_OUT[:2], "max_steps": 1}
+    plain = train("sft", model_of("gpt2"), POLITE, **settings).output_dir
+    with pytest.raises(preftune.PreftuneError, match="the rewards"):
+        train(
+            "sft",
+            model_of("gpt2"),
+            POLITE,
+            **settings,
+            output_dir=plain,
+            resume=True,
+            judge=model_of("qwen2"),
+        )
+    judged = train("sft", model_of("gpt2"), POLITE, **settings, judge=model_of("qwen2")).output_dir
+    assert preftune.compare(model=judged, judge=model_of("qwen2"), max_new_tokens=2)["trained_against"] == []

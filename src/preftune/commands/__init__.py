@@ -24,6 +24,7 @@ from preftune.config.schema import Setting, spellings
 from preftune.config.sweeping import Sweep, SweepOptions, axes_of
 from preftune.config.training import TrainCommandOptions
 from preftune.console import console_settings
+from preftune.data.examples import Demonstration
 from preftune.errors import PreftuneError
 from preftune.methods import METHODS
 from preftune.methods.custom import load_method
@@ -82,7 +83,8 @@ class SweepCommand(Command):
         resuming = [s for s in others if s.name.replace("-", "_") in (resume.name, *resume.about.aliases)]
         others = [*named, *(setting for setting in others if not any(setting is s for s in resuming))]
         base = command.resolve(others)
-        over = axes_of([s.value for s in own if s.name == "over" and s.value is not None], type(base))
+        given = [s.value for s in own if s.name == "over" and s.value is not None]
+        over = axes_of(given, type(base), by_loss=base.kinds[0] is Demonstration)
         return Sweep(base, others, over, any(resume.parse(s.value) for s in resuming), chosen.json)
 
     def _parted(self, settings: Sequence[Setting]) -> tuple[list[Setting], list[Setting]]:

@@ -29,6 +29,15 @@ if TYPE_CHECKING:
     from preftune.evaluation.comparison import Match
     from preftune.models.loading.info import ModelInfo
 
+_OF_THE_INPUTS = (
+    "tokenizer",
+    "chat_template",
+    "chat_template_kwargs",
+    "split_special_tokens",
+    "max_length",
+    "max_prompt_length",
+)
+
 
 def main(options: CompareOptions) -> dict[str, Any]:
     output = None if options.output is None else Path(options.output).expanduser()
@@ -56,6 +65,8 @@ def main(options: CompareOptions) -> dict[str, Any]:
     )
     own_run = History.of_model(options.model)
     metrics |= overlap_with(options.model, split.examples) | diagnostics.replaced_weights(warned)
+    if run and on_held_out:
+        metrics |= _flaws_of_the_held_out(run, metrics)
     metrics |= verdicts.on_comparison(metrics, own_run).as_dict()
     metrics |= {
         "warnings": [*sorted(warned), *diagnostics.of_comparison(metrics, own_run)],
@@ -68,6 +79,14 @@ def main(options: CompareOptions) -> dict[str, Any]:
     if own_run and against_the_start:
         _add_to_the_report(metrics, own_run.folder, output)
     return metrics
+
+
+def _flaws_of_the_held_out(run: History, metrics: Metrics) -> Metrics:
+    """What the run knew of these rows, and their prompts alone do not show."""
+    clusters = min(metrics["clusters"], run.summary.get("held_out_clusters") or metrics["clusters"])
+    repeated = min(run.summary.get("held_out_overlap", {}).get("rows", 0), metrics["n"])
+    overlap = {"overlap": {"prompts": repeated} | metrics.get("overlap", {}) | {"rows": repeated}}
+    return {"clusters": clusters} | (overlap if repeated else {})
 
 
 def _with_defaults(options: CompareOptions, run: History | None) -> CompareOptions:
@@ -99,7 +118,13 @@ def _measure(
 
     policy = PolicyGenerator.of(options, split)
     info = policy.spec.info
-    baseline = policy.baseline(_locate_baseline(options, info, run), split, same_prompts=on_held_out)
+    # The start is given its inputs as it was in the run, or it might lose for the difference alone.
+    as_in_the_run = {
+        name: run.options.get(name) for name in _OF_THE_INPUTS if run and getattr(options, name) is None
+    }
+    baseline = policy.baseline(
+        _locate_baseline(options, info, run), split, same_prompts=on_held_out, **as_in_the_run
+    )
     split.row_log.report("data")
     reward = load_rewards(options, split.columns, baseline.examples, each=2)
     with warnings_kept() as warned:
@@ -111,8 +136,12 @@ def _measure(
         "model": _name(options.model),
         "baseline": _name(options.baseline),
         **comparison.describe_scorers(reward, known),
-        **({} if known else {"trained_against": comparison.named_in_its_recipe(info, options)}),
-        **comparison.describe_matches(matches),
+        **(
+            {}
+            if known
+            else {"trained_against": comparison.named_in_its_recipe(History.of_model(info.name), options)}
+        ),
+        **comparison.describe_matches(matches, comparison.references_of(policy, split.columns)),
     }
     if "kl" in metrics and (options.greedy or options.num_beams > 1 or options.top_k or options.top_p < 1):
         say(

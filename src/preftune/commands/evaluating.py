@@ -44,6 +44,10 @@ def main(options: EvalOptions) -> dict[str, Any]:
     measure = _of_functions if options.reward_function else _of_a_model
     measured, predictions, about_weights = measure(options, split)
     metrics = measured.metrics | chrf_metrics(predictions)
+    if measured.batch.ref_scores is not None:
+        change = measured.change_from_reference()
+        # Beside a stranger, a higher loss is no sign of collapse.
+        metrics |= change if options.ref_model is None else {"movement": change["movement"]}
     if options.by:
         written = places_by(mapped(lambda own: own.sample.example, predictions), options.by)
         metrics["by_column"] = options.by

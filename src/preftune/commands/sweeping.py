@@ -3,23 +3,19 @@
 from __future__ import annotations
 
 import gc
-import json
-import shutil
 from collections.abc import Iterator
 from copy import deepcopy
-from dataclasses import asdict, replace
+from dataclasses import replace
 from math import prod
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from xxhash import xxh3_64_hexdigest
-
 from preftune.commands.training import require_what_it_needs, splits_of
-from preftune.config.recipes import as_recipe, written
+from preftune.config.recipes import written
 from preftune.config.resolve import resolve
 from preftune.config.schema import Setting, find_option, options_of
 from preftune.config.sweeping import Sweep
-from preftune.console import console_settings, count, quote, say
+from preftune.console import console_settings, count, say
 from preftune.data.examples import Labelled
 from preftune.data.splits.choosing import hold_out
 from preftune.data.splits.split import Split
@@ -28,12 +24,13 @@ from preftune.errors import NoWinner, PreftuneError
 from preftune.evaluation.diagnostics import collapse_in
 from preftune.evaluation.text import LINES
 from preftune.methods.base import BaseMethod
-from preftune.outputs import locked, write_text, writing
-from preftune.run_format import FORMAT_VERSION, SWEEP_FILE, TRIALS, read_mapping
+from preftune.outputs import locked, writing
+from preftune.run_format import SUMMARY_FILE, SWEEP_FILE, TRIALS
 from preftune.training.folder import RunFolder
 
 if TYPE_CHECKING:
     from preftune.training.result import Run
+    from preftune.training.sweep_record import SweepRecord
     from preftune.training.trials import Trial
 
 MOST_TRIALS = 200
@@ -57,14 +54,17 @@ def main(sweep: Sweep) -> dict[str, Any]:
         train, held_out = splits_of(base)
     tried_on, chosen_on = _split_for_choosing(train, base)
 
+    from preftune.training.sweep_record import SweepRecord
     from preftune.training.trials import grid_of, ranked
 
     trials = grid_of(sweep.over or _default_axes(base))
-    methods = [_method_of(trial, sweep, base) for trial in trials]  # so that all are checked first
+    methods = [_method_of(trial, sweep, base) for trial in trials]
+    _check_the_models(methods, train, resume=sweep.resume)
     with writing(folder):
         (folder / TRIALS).mkdir(parents=True, exist_ok=True)
     with locked(folder / TRIALS, "Wait for it, or choose another --output_dir."):
-        record = _SweepRecord(folder, base, trials, train, chosen_on, resume=sweep.resume)
+        record = SweepRecord(folder, trials, base, train, len(chosen_on.examples))
+        record.begin(resume=sweep.resume)
         _run_trials(record, methods, tried_on, chosen_on)
         for trial in ranked(trials):
             run = _train_the_winner(methods[trials.index(trial)], trial, record, train, held_out)
@@ -73,8 +73,9 @@ def main(sweep: Sweep) -> dict[str, Any]:
                 return record.result() | shown | {"output_dir": str(folder), "report": str(run.report)}
             trial.status, trial.reason = "collapsed", f"trained again on all rows, {collapse}"
             record.write()
+    left = f" The model in {folder} is no winner." if (folder / SUMMARY_FILE).exists() else ""
     raise NoWinner(
-        f"no trial has won: they collapsed, diverged or hardly moved. See {record.path}.",
+        f"no trial has won: they collapsed, diverged or hardly moved. See {record.path}.{left}",
         "Search other values of the learning rate with --over.",
     )
 
@@ -118,6 +119,17 @@ def _split_for_choosing(train: Split, base: BaseMethod) -> tuple[Split, Split]:
     return tried_on, chosen_on
 
 
+def _check_the_models(methods: list[BaseMethod], train: Split, *, resume: bool) -> None:
+    """Before any trial runs, or an earlier sweep is replaced."""
+    from preftune.training.setup import RunSetup
+
+    for method in {str(own.model) if isinstance(own.model, str) else None: own for own in methods}.values():
+        with console_settings(silent=True):
+            RunSetup.of(
+                method, train.forms, train.columns, RunFolder.of(replace(method, resume=resume), None)
+            )
+
+
 def _default_axes(base: BaseMethod) -> dict[str, list[Any]]:
     from preftune.models.loading.locating import locate_model
     from preftune.training.setup import learning_rate_of
@@ -150,7 +162,7 @@ def _method_of(trial: Trial, sweep: Sweep, base: BaseMethod) -> BaseMethod:
         return resolve(cls, [*filter(is_kept, sweep.settings), *(Setting(*item) for item in own.items())])
 
 
-def _run_trials(record: _SweepRecord, methods: list[BaseMethod], tried_on: Split, chosen_on: Split) -> None:
+def _run_trials(record: SweepRecord, methods: list[BaseMethod], tried_on: Split, chosen_on: Split) -> None:
     from preftune.training.trials import ranked, run_trial, why_hopeless
 
     trials, warned = record.trials, set[str]()
@@ -163,7 +175,7 @@ def _run_trials(record: _SweepRecord, methods: list[BaseMethod], tried_on: Split
         if trial.status == "waiting" and (reason := why_hopeless(trial, trials, method)):
             trial.status, trial.reason = "skipped", reason
         elif trial.status == "waiting":
-            folder, leader = record.path.parent / TRIALS / str(number), next(iter(ranked(trials)), None)
+            folder, leader = record.folder / TRIALS / str(number), next(iter(ranked(trials)), None)
             try:
                 with console_settings(notes=False, warned=warned):
                     run_trial(trial, _with_own_model(method), tried_on, chosen_on, folder, leader)
@@ -175,11 +187,11 @@ def _run_trials(record: _SweepRecord, methods: list[BaseMethod], tried_on: Split
 
 
 def _train_the_winner(
-    method: BaseMethod, trial: Trial, record: _SweepRecord, train: Split, held_out: Split | None
+    method: BaseMethod, trial: Trial, record: SweepRecord, train: Split, held_out: Split | None
 ) -> Run:
     from preftune.training.run import run_training
 
-    was_begun, record.best = record.best == trial.options, trial.options
+    was_begun, record.best = record.has_begun(trial), trial.options
     method = replace(_with_own_model(method), resume=was_begun, overwrite_output_dir=not was_begun)
     record.write()
     say("winner", _in_words(trial))
@@ -197,63 +209,3 @@ def _in_words(trial: Trial) -> str:
         line = LINES[trial.metric]
         parts.append(f"{line.label} {line.show(trial.value)} after {count(trial.steps, 'step')}")
     return "; ".join([*parts, *([f"{trial.status}: {trial.reason}"] if trial.reason else [])])
-
-
-class _SweepRecord:
-    """`sweep.json`: what is searched, and how each trial ended."""
-
-    def __init__(
-        self,
-        folder: Path,
-        base: BaseMethod,
-        trials: list[Trial],
-        train: Split,
-        chosen_on: Split,
-        *,
-        resume: bool,
-    ) -> None:
-        self.path, self.trials, self._rows = folder / SWEEP_FILE, trials, len(chosen_on.examples)
-        self.best: dict[str, Any] | None = None
-        options = {
-            name: own for name, own in as_recipe(base)[0].items() if name not in ("output_dir", "data")
-        }
-        self._search = json.loads(
-            json.dumps(
-                {
-                    "the method": base.name,
-                    "the training data": xxh3_64_hexdigest(train.keys.tobytes()),
-                    "--over": [trial.options for trial in trials],
-                    **{f"--{name}": value for name, value in options.items()},
-                },
-                default=str,
-            )
-        )
-        if resume and self.path.exists():
-            self._continue(read_mapping(self.path))
-        elif self.path.exists():
-            say("note", f"replacing the sweep in {folder}")
-            for earlier in (folder / TRIALS).glob("[0-9]*"):
-                shutil.rmtree(earlier)
-        self.write()
-
-    def _continue(self, stored: dict[str, Any]) -> None:
-        now = self._search
-        if changed := [name for name, value in stored["search"].items() if now.get(name, value) != value]:
-            raise PreftuneError(
-                f"the sweep in {self.path.parent} cannot be resumed: {quote(changed, 200)} has changed.",
-                "Give the command that began it, with --resume added.",
-            )
-        self.best = stored["best"]
-        for trial, earlier in zip(self.trials, stored["trials"], strict=True):
-            vars(trial).update(earlier)
-
-    def result(self) -> dict[str, Any]:
-        return {
-            "best": self.best,
-            "chosen_on": self._rows,
-            "trials": [asdict(trial) for trial in self.trials],
-        }
-
-    def write(self) -> None:
-        content = {"format_version": FORMAT_VERSION, **self.result(), "search": self._search}
-        write_text(self.path, json.dumps(content, indent=1) + "\n")

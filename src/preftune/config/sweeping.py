@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import Annotated, Any, ClassVar
 
+from preftune.config.common import ProcessorOptions
 from preftune.config.reading import ReadOptions, RecipeOptions
 from preftune.config.running import CheckpointOptions, HubOptions, ScaleOptions, TrackerOptions
 from preftune.config.schema import About, Axes, Function, Setting, find_option
@@ -13,7 +14,7 @@ from preftune.errors import PreftuneError
 
 _OF_THE_ROWS = {
     *(field.name for part in (ReadOptions, SplitOptions) for field in fields(part)),
-    *("seed", "weight_by", "prompt_tokens", "min_text_length"),
+    *("seed", "weight_by", "prompt_tokens", "min_text_length", "overlong"),
 }
 _OF_THE_MEASURE = {
     "reward_model",
@@ -23,6 +24,7 @@ _OF_THE_MEASURE = {
     "judge",
     "missing_eos_penalty",
 }
+_OF_THE_TOKENS = {"model", "tokenizer", *(field.name for field in fields(ProcessorOptions))}
 _WITHOUT_EFFECT = {
     field.name
     for part in (CheckpointOptions, HubOptions, OutputOptions, ScaleOptions, TrackerOptions)
@@ -67,7 +69,7 @@ class Sweep:
         return bool(self.base.quiet)
 
 
-def axes_of(given: Sequence[Any], method: type) -> dict[str, list[Any]]:
+def axes_of(given: Sequence[Any], method: type, *, by_loss: bool) -> dict[str, list[Any]]:
     """From texts such as `beta=0.1,0.2`, lists of those, or mappings from names to values."""
     axes: dict[str, list[Any]] = {}
     for name, values in (axis for own in given for axis in _named_values(own)):
@@ -75,6 +77,7 @@ def axes_of(given: Sequence[Any], method: type) -> dict[str, list[Any]]:
         for names, reason in (
             (_OF_THE_ROWS, "all trials must be measured on the same rows"),
             (_OF_THE_MEASURE, "all trials must be measured by the same reward"),
+            (_OF_THE_TOKENS if by_loss else (), "losses over different tokens cannot be compared"),
             (_WITHOUT_EFFECT, "it does not change what a trial learns"),
         ):
             if option.name in names:

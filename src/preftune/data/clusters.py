@@ -106,10 +106,10 @@ def _joined(clusters: Clusters, keys: NDArray[Any], most: int | None = None) -> 
     if not len(repeated):
         return clusters
     rows, columns = np.nonzero(np.isin(keys, repeated))
-    numbers = np.searchsorted(repeated, keys[rows, columns])
-    numbers, owners = np.divmod(np.unique(numbers * len(keys) + clusters[rows]), len(keys))
-    kept = np.bincount(numbers)[numbers] <= (most or len(keys))
-    links, size = (owners[kept], len(keys) + numbers[kept]), len(keys) + len(repeated)
+    # Each key with each cluster that has it, once. In the graph, the keys are numbered after the clusters.
+    key, cluster = np.unique([np.searchsorted(repeated, keys[rows, columns]), clusters[rows]], axis=1)
+    kept = np.bincount(key)[key] <= (most or len(keys))
+    links, size = (cluster[kept], len(keys) + key[kept]), len(keys) + len(repeated)
     graph = coo_array((np.ones(kept.sum(), bool), links), shape=(size, size))
     return connected_components(graph, directed=False)[1][clusters].astype(np.int64)
 

@@ -16,7 +16,7 @@ from preftune.kinds import Metrics
 _RISE = 0.3
 """In the share of completions that have a fault."""
 _REPETITIVE = 0.5
-_PADDING = re.compile(r"[\W_]{8}\Z")
+_PADDING = re.compile(r"(\s{8}|([^\w\s])(\s?\2){7}\s*)\Z")
 _FEWEST_LETTERS, _MOST_CHARACTERS = 20, 500
 _USUAL_LANGUAGE = 0.05
 
@@ -63,7 +63,8 @@ def _faults(sample: Sample, languages: set[str]) -> set[str]:
     found = {
         "empty": not text.strip(),
         "repetitive": repetition(completion.ids) >= _REPETITIVE,
-        "padded": bool(_PADDING.search(text[-8:])) or len(completion.ids) - len(sample.content_ids) >= 8,
+        "padded": bool(_PADDING.search(text[-_MOST_CHARACTERS:]))
+        or len(completion.ids) - len(sample.content_ids) >= 8,
         "unfinished": not completion.finished,
         "other_language": bool(language and languages and language not in languages),
     }

@@ -1,14 +1,13 @@
 """Two policies' completions to the same prompts, side by side."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-import yaml
 from scipy.stats import spearmanr
 from torch import Tensor
 
@@ -16,19 +15,21 @@ from preftune.config.decoding import DecodingOptions
 from preftune.config.recipes import absolute
 from preftune.config.sampling import listed
 from preftune.console import say
+from preftune.data.layouts.columns import Columns
+from preftune.data.references import likely_column, reference_of
+from preftune.errors import BadRow
 from preftune.evaluation.collapse import describe_faults, units_of_matches
+from preftune.evaluation.history import History
 from preftune.evaluation.intervals import Estimate, share_interval
 from preftune.evaluation.policy import PolicyGenerator
 from preftune.generation.generator import Sample, in_parts, text_metrics
 from preftune.kinds import Metrics
-from preftune.models.loading.info import ModelInfo
 from preftune.models.scoring.choice import load_checked_reference, why_not_a_reference
 from preftune.models.scoring.scorer import Scorer, score_all
 from preftune.naming import short_name
 from preftune.progress import progress
 from preftune.rewards.combined import CombinedReward, RewardContext
 from preftune.rewards.judges import JudgeReward
-from preftune.run_format import CONFIG_FILE
 from preftune.tensors import wins
 
 _SIMILAR = 0.9
@@ -108,6 +109,16 @@ def describe_scorers(reward: CombinedReward, trained_against: Sequence[str]) -> 
     }
 
 
+def references_of(policy: PolicyGenerator, columns: Columns) -> list[Sample]:
+    """The rows' own completions, if they have any, as if the policy had given them."""
+    column, processor, samples = likely_column(policy.examples, columns), policy.spec.processor, []
+    for prompt in policy.prompts.values() if column else ():
+        with suppress(BadRow):
+            ids = processor.vocabulary.encode(reference_of(prompt.example, str(column))).ids.tolist()
+            samples.append(Sample.of(prompt, processor, [*ids, policy.spec.end_ids[0]][: policy.budgets[-1]]))
+    return samples
+
+
 def compare_policies(
     policy: PolicyGenerator, baseline: PolicyGenerator, reward: CombinedReward
 ) -> list[Match]:
@@ -156,17 +167,14 @@ def _log_probs(scorer: Scorer, samples: list[Sample], options: DecodingOptions) 
         return score_all(scorer, [sample.item for sample in samples], "scoring").totals[:, 0]
 
 
-def named_in_its_recipe(policy: ModelInfo, options: DecodingOptions) -> list[str]:
+def named_in_its_recipe(run: History | None, options: DecodingOptions) -> list[str]:
     """Those of the scorers that the policy learnt from, for a run that recorded no fingerprints."""
-    try:
-        recipe = yaml.safe_load(Path(policy.name, CONFIG_FILE).read_bytes())
-        earlier = [
-            *listed(recipe.get("reward_model")),
-            *listed(recipe.get("reward_function")),
-            recipe.get("judge"),
-        ]
-    except (OSError, yaml.YAMLError, AttributeError):
-        return []
+    recipe = run.options if run and run.is_online else {}
+    earlier = [
+        *listed(recipe.get("reward_model")),
+        *listed(recipe.get("reward_function")),
+        recipe.get("judge"),
+    ]
     now = [*listed(options.reward_model), *listed(options.reward_function), options.judge]
     return [
         short_name(name.rpartition(":")[2], name)

@@ -34,7 +34,7 @@ _WINDOW = 3
 
 def of_evaluation(metrics: Metrics, run: History | None = None) -> Iterator[str]:
     """`run` is the one that made the model."""
-    if run and (collapse := collapse_of(run)):
+    if collapse := (run and collapse_of(run)) or collapse_in(metrics):
         yield _COLLAPSED.format(collapse)
     yield from trained_on(metrics.get("overlap", {}))
     yield from _position(metrics.get("share_a"), metrics["n"])
@@ -126,6 +126,7 @@ def of_run(run: History) -> Iterator[str]:
         if collapse := collapse_of(run):
             yield _COLLAPSED.format(collapse)
         yield from trained_on(run.summary.get("held_out_overlap", {}))
+        yield from picked_the_checkpoint(run)
         if "scored_by" in run.generated:
             yield from _of_the_scorer(run.generated)
         yield from _of_completions(run.generated)
@@ -179,6 +180,17 @@ def trained_on(overlap: Mapping[str, int]) -> Iterator[str]:
         yield (
             f"The held-out data has {what} it was trained on, so it may be rewarded for remembering."
             "\nHold out other rows, or leave that to --eval_fraction."
+        )
+
+
+def picked_the_checkpoint(run: History) -> Iterator[str]:
+    if (
+        run.options.get("load_best_model_at_end")
+        and len(run.curve("eval_loss") or run.curve("eval_reward")) > 2
+    ):
+        yield (
+            "The held-out rows picked the checkpoint, so they flatter it a little.\n"
+            "Confirm it on other rows, with `preftune eval` or `preftune compare`."
         )
 
 

@@ -58,7 +58,10 @@ class GenerationEval:
         most: int | None = None,
         highest_budget: int | None = None,
     ) -> None:
-        """With `most`, it takes the first prompts alone. If there is only one, it samples for each row."""
+        """`most` is for the check against the start, which takes the first prompts alone.
+
+        That takes empty prompts too, and of a single prompt a sample for each row.
+        """
         by_prompt, languages = defaultdict(list), spec.processor.config.language_columns
         for place, item in enumerate(items):
             example = item.example

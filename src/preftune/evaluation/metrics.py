@@ -183,6 +183,10 @@ class Evaluation:
         """On the same rows: the gain in the headline metric, and what says whether to believe it."""
         return self._gain_over(before) | self._margin_gain_over(before) | self._movement_from(before)
 
+    def change_from_reference(self) -> Metrics:
+        assert self.batch.ref_scores is not None
+        return self._movement_from(replace(self, batch=replace(self.batch, scores=self.batch.ref_scores)))
+
     def _margin_gain_over(self, before: Self) -> Metrics:
         if not self.ranked or not before.ranked:
             return {}

@@ -48,15 +48,16 @@ class PolicyGenerator:
         numbered = Keyed((numbers[prompt.example.row.key] for prompt in prompts), prompts)
         return cls(options, spec, completion_budgets(options, spec.processor), numbered, make_sampler)
 
-    def baseline(self, info: ModelInfo, split: Split, *, same_prompts: bool = False) -> "PolicyGenerator":
+    def baseline(
+        self, info: ModelInfo, split: Split, *, same_prompts: bool = False, **changes: Any
+    ) -> "PolicyGenerator":
         """Another policy with the same prompts, budgets and random numbers, but with its own processor.
 
-        Unless `same_prompts`, it makes them of the rows as it did in its training.
+        Unless `same_prompts`, it makes them of the rows as in its training. `changes` are to its options.
         """
         require_role(info, "policy")
-        options = replace(
-            self.options, tokenizer=self.options.tokenizer if _lacks_a_tokenizer(info) else None
-        )
+        tokenizer = self.options.tokenizer if _lacks_a_tokenizer(info) else None
+        options = replace(self.options, **{"tokenizer": tokenizer} | changes)
         languages = _languages(self.spec)
         if not info.record and info.config.model_type == self.spec.info.config.model_type:
             options = replace(options, **languages)

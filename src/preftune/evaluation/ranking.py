@@ -5,8 +5,9 @@ from collections.abc import Mapping
 
 from preftune.evaluation.diagnostics import collapse_of, has_hardly_moved
 from preftune.evaluation.history import History
-from preftune.evaluation.text import LINES, headline_of, score_of
+from preftune.evaluation.text import LINES, headline_of
 from preftune.evaluation.verdicts import Verdict, on_run
+from preftune.kinds import Metrics
 
 
 def on_runs(runs: Mapping[str, History]) -> Verdict:
@@ -21,42 +22,50 @@ def on_runs(runs: Mapping[str, History]) -> Verdict:
         return Verdict("no difference shown", "No best run: none is shown to be better than its start.")
     left_out = [name for name in runs if name not in sound]
     aside = f" Left out, as collapsed, unchanged or not measured: {', '.join(left_out)}." if left_out else ""
-    metrics = set(map(_what_is_measured, sound.values()))
-    if len(metrics) > 1 or not (metric := headline_of(next(iter(sound.values())).after)):
+    if len(set(map(_what_is_measured, sound.values()))) != 1:
         return Verdict(
             "not measured",
-            "These runs cannot be ranked: they were not measured in one way on the same held-out rows."
-            f"{aside}",
+            f"These runs cannot be ranked: they were not measured alike on the same held-out rows.{aside}",
             "Use `preftune eval` or `preftune compare` on the same data.",
         )
-    line = LINES[metric]
-    first, *others = sorted(sound, key=lambda name: -score_of(sound[name].after))
-    values = {name: line.cell(run.after, metric) for name, run in sound.items()}
-    close = [name for name in others if not _is_ahead(sound[first], sound[name], metric)]
-    if close or outcomes[first] != "better":
-        tied = "; ".join(f"{name} has {values[name]}" for name in (first, *(close or others)))
+    metric, _ = _measure(next(iter(sound.values())))
+    line, measured = LINES[metric], {name: _measure(run)[1] for name, run in sound.items()}
+    first, *others = sorted(measured, key=lambda name: measured[name][metric], reverse=metric != "loss")
+    values = {name: line.cell(own, metric) for name, own in measured.items()}
+    if close := [name for name in others if not _differ(measured[first], measured[name], metric)]:
+        tied = "; ".join(f"{name} has {values[name]}" for name in (first, *close))
         return Verdict(
             "no difference shown", f"These runs cannot be told apart: in {line.label}, {tied}.{aside}"
         )
     rest = f", against {values[others[0]]} for the next, {others[0]}" if others else ""
-    return Verdict(
-        "better", f"The best is {first}: its held-out {line.label} is {values[first]}{rest}.{aside}"
-    )
+    finding = f"its held-out {line.label} is {values[first]}{rest}.{aside}"
+    if outcomes[first] != "better":
+        return Verdict(
+            "no difference shown", f"{first} leads, but is not shown to be better than its start: {finding}"
+        )
+    return Verdict("better", f"The best is {first}: {finding}")
+
+
+def _measure(run: History) -> tuple[str, Metrics]:
+    """A run that is trained on a reward has the reward itself, which does not depend on its start."""
+    if "scored_by" in run.generated:
+        return "win_rate", run.generated
+    return headline_of(run.after) or "", run.after
 
 
 def _what_is_measured(run: History) -> str:
-    """A loss depends on the tokens too, and a reward on where it comes from."""
-    metric, inputs = headline_of(run.after), run.summary.get("inputs", {})
+    """A loss depends on the tokens too, a reward on where it comes from, and a win rate on the start."""
+    (metric, _), inputs = _measure(run), run.summary.get("inputs", {})
     tokens = inputs.get("the held-out data")
     rows = tokens if metric == "loss" else run.summary.get("held_out_digest", tokens)
-    rewards = [inputs.get("the rewards"), run.options.get("reward_weights")] if metric == "reward" else None
-    return repr([metric, rows, rewards])
+    start = run.options.get("model") if metric == "win_rate" else None
+    return repr([metric, rows, inputs.get("the rewards"), run.options.get("reward_weights"), start])
 
 
-def _is_ahead(run: History, other: History, metric: str) -> bool:
+def _differ(one: Metrics, other: Metrics, metric: str) -> bool:
     """By Newcombe's interval for a difference. It does not pair the rows, so it errs toward a tie."""
-    own, theirs = (each.after.get(LINES[metric].interval) for each in (run, other))
-    if not own or not theirs:
+    low, high = sorted((one, other), key=lambda own: own[metric])
+    below, above = (own.get(LINES[metric].interval) for own in (low, high))
+    if not below or not above:
         return False
-    (low, (_, top)), (high, (bottom, _)) = sorted([(run.after[metric], own), (other.after[metric], theirs)])
-    return bool(high - low > math.hypot(top - low, high - bottom))
+    return bool(high[metric] - low[metric] > math.hypot(below[1] - low[metric], high[metric] - above[0]))

@@ -135,10 +135,9 @@ def generated_tables(generated: Metrics) -> list[list[list[str]]]:
     """A run's own completions to held-out prompts, where they have more to say than that all is well."""
     if "scored_by" in generated:
         return comparison_tables(generated)
-    faults = {name: generated[name] for name in generated.get("collapse", []) if name in LINES}
-    return [
-        table({"before": {name: generated[f"baseline_{name}"] for name in faults}, "after": faults})
-    ] * bool(faults)
+    after = {name: generated[name] for name in generated.get("collapse", []) if name in LINES}
+    before = {name: generated[f"baseline_{name}"] for name in after}
+    return [table({"before": before, "after": after})] if after else []
 
 
 def trial_table(sweep: Metrics) -> list[list[str]]:

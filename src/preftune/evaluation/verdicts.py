@@ -5,7 +5,14 @@ from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
 from preftune.console import count
-from preftune.evaluation.diagnostics import both_less_likely, collapse_of, faults_in, has_hardly_moved
+from preftune.evaluation.diagnostics import (
+    both_less_likely,
+    collapse_in,
+    collapse_of,
+    faults_in,
+    has_hardly_moved,
+    picked_the_checkpoint,
+)
 from preftune.evaluation.history import History
 from preftune.evaluation.text import LINES, headline_of, pairs_in
 from preftune.kinds import Metrics
@@ -50,6 +57,8 @@ def on_comparison(metrics: Metrics, run: History | None = None) -> Verdict:
         return Verdict(
             "worse", f"Worse than the baseline, since it has collapsed: {collapse}, while {finding}."
         )
+    if doubt := _remembered(metrics.get("overlap", {}), metrics["n"], finding):
+        return doubt
     claim = _too_few(metrics["clusters"], finding) or Verdict(
         outcome, f"{_OPENINGS[outcome].format('the baseline')}: {finding}."
     )
@@ -65,11 +74,11 @@ def on_evaluation(metrics: Metrics, run: History | None = None) -> Verdict | Non
     line, interval = LINES[name], metrics[LINES[name].interval]
     outcome, overlap = outcome_of(interval, 0.5), metrics.get("overlap", {})
     finding = f"{_NAMES[name]} is {line.show(metrics[name])} on {_rows(metrics, name)}"
-    if run and (collapse := collapse_of(run)):
+    if collapse := (run and collapse_of(run)) or collapse_in(metrics):
         return Verdict(
             "worse", f"Worse than its start, since it has collapsed: {collapse}, though {finding}."
         )
-    if run and metrics["ranked_by"].endswith("implicit_reward") and (evidence := has_hardly_moved(run.after)):
+    if evidence := has_hardly_moved(metrics):
         return _hardly_moved(finding, evidence)
     if doubt := _remembered(overlap, metrics["n"], finding) or _too_few(_clusters(metrics, name), finding):
         return doubt
@@ -109,7 +118,8 @@ def on_run(run: History) -> Verdict:
     if doubt := _remembered(overlap, after["n"], finding) or _too_few(clusters, finding):
         return doubt
     claim = _unless_faulty(claim, generated, finding)
-    return claim._replace(text=claim.text + _on_overlap(overlap))
+    picked = " These rows also picked the checkpoint." if any(picked_the_checkpoint(run)) else ""
+    return claim._replace(text=claim.text + _on_overlap(overlap) + picked)
 
 
 def _on_win_rate(run: History) -> str:

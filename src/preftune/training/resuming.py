@@ -38,6 +38,7 @@ _NO_EFFECT = {
     *("output_dir", "save_strategy", "save_steps", "save_minutes", "save_total_limit", "logged_samples"),
     *("trust_remote_code", "remove_unused_columns"),
 }
+FREE_TO_CHANGE = _ONLY_ROUNDING | _NO_EFFECT
 _KNOWN_BY_NAME = ("loss_function", "method")
 """Their files may move, and be mended."""
 _INTERVALS = {"logging_steps", "eval_strategy", "eval_steps"}
@@ -103,7 +104,7 @@ def _find_checkpoint(
     require_same_options(method, as_recipe(method)[0], options, folder.path, finished=folder.finished)
     record = read_mapping(folder.path / SUMMARY_FILE) if folder.finished else resume.state
     if inputs := record.get("inputs"):
-        require_same_inputs(resume.inputs, inputs, folder.path)
+        require_same_inputs(resume.inputs, {"the rewards": None} | inputs, folder.path)
     if resume.checkpoint:
         if method.max_batch_tokens == options["max_batch_tokens"]:
             resume.max_batch_tokens = resume.state["max_batch_tokens"]
@@ -117,7 +118,7 @@ def require_same_options(
 ) -> None:
     """Both recipes are resolved. A finished run's models are not loaded again, so there their names count."""
     defaults = {field.name: field.default for field in fields(method)} | OPTIONS_OF_EARLIER_RUNS
-    free = _KNOWN_BY_CONTENT | _ONLY_ROUNDING | _NO_EFFECT | (set() if method.tracks_the_best else _INTERVALS)
+    free = _KNOWN_BY_CONTENT | FREE_TO_CHANGE | (set() if method.tracks_the_best else _INTERVALS)
     free -= {"model", "ref_model"} if finished else set()
     recipe, earlier = (
         own | {name: name_of(own[name]) for name in _KNOWN_BY_NAME if own.get(name)}

@@ -177,6 +177,8 @@ def _by_cluster(split: Split, seed: int) -> NDArray[np.uint64]:
     keys, hashes = split.keys, split.groups
     if not len(hashes) or (is_an_instruction(keys) and keys["prompt"][0]):
         own = np.column_stack([keys["prompt"], np.sort(keys["completions"])])
+        if is_an_instruction(keys) and not keys["completions"].any():  # one prompt, to be sampled many times
+            own = np.arange(len(keys))
         hashes = np.fromiter((xxh3_64_intdigest(row.tobytes(), seed) for row in own), np.uint64)
     clusters = clusters_of(keys)
     # By its low bits, since taking the smallest hash would hold out large clusters first.

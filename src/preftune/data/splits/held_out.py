@@ -33,7 +33,9 @@ def held_out_prompts(folder: Path, columns: Columns) -> Split:
         try:
             values = json.loads(line)
             source = values.pop("source_row")
-            prompt = values["messages"][:-1] if "messages" in values else values.get("prompt", "")
+            if turns := values.get("messages"):
+                values |= {"prompt": turns[:-1], "completion": turns[-1:]}
+            prompt = values.get("prompt", "")
             examples.append(
                 Example(row=Row(values | source, where), prompt=prompt, tools=values.get("tools"))
             )
