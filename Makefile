@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 REQUIRE_A_GPU := $(BIN)/python -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'no CUDA device')"
 
-.PHONY: setup demo test test-gpu test-floors test-same-numbers dist benchmark benchmark-gpu lock
+.PHONY: setup demo test test-gpu test-servers test-floors test-same-numbers dist benchmark benchmark-gpu lock
 
 setup: .venv/installed
 
@@ -26,6 +26,11 @@ test: setup
 test-gpu: setup
 	$(REQUIRE_A_GPU)
 	$(BIN)/pytest -m gpu
+
+# Each test is skipped without its program: ollama, llama-server and convert_hf_to_gguf.py on the PATH, and
+# VLLM_PYTHON and TRANSFORMERS_4_PYTHON, the Pythons that have those libraries.
+test-servers: setup
+	$(BIN)/pytest -m servers -rs
 
 test-floors:
 	$(PYTHON) -m venv --clear build/floors

@@ -30,6 +30,8 @@ def pytest_collection_finish():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+    if item.get_closest_marker("servers") and item.config.getoption("markexpr") != "servers":
+        pytest.skip("is run by make test-servers")
 
 
 @pytest.fixture(autouse=True)

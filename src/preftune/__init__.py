@@ -6,6 +6,7 @@ Each command is a function here, with the command's options as keyword arguments
 from preftune.commands.api import (
     GRPOTrainer,
     PPOTrainer,
+    chat,
     check,
     compare,
     convert,
@@ -23,10 +24,12 @@ from preftune.commands.api import (
     report,
     reward,
     score,
+    serve,
     sft,
     sweep,
     train,
 )
+from preftune.commands.loading import load
 from preftune.errors import PreftuneError, StopTraining
 from preftune.methods.base import Batch, Method
 from preftune.training.result import Run
@@ -41,6 +44,7 @@ __all__ = [
     "Run",
     "StopTraining",
     "__version__",
+    "chat",
     "check",
     "compare",
     "convert",
@@ -52,12 +56,14 @@ __all__ = [
     "grpo",
     "judge",
     "kto",
+    "load",
     "orpo",
     "pairs",
     "ppo",
     "report",
     "reward",
     "score",
+    "serve",
     "sft",
     "sweep",
     "train",

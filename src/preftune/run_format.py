@@ -74,6 +74,7 @@ PROCESSOR_CONFIG: Keys = {
     "language_codes": "language_codes",
     "judge_template": "judge_template",
     "judge_labels": "judge_labels",
+    "trained_on_messages": "trained_on_messages",
 }
 COLUMNS: Keys = {
     "names": "names",
@@ -165,6 +166,15 @@ TO_REPEAT = "# To repeat this run:"
 """How a run's config.yaml begins."""
 OPTIONS_OF_EARLIER_RUNS = {"sanity_checks": False, "split_column": "none", "split_clusters": False}
 """For a run whose config.yaml lacks one of these, the value that reads its data as it was read then."""
+OPTIONS_OF_THE_INPUTS = (
+    "tokenizer",
+    "chat_template",
+    "chat_template_kwargs",
+    "split_special_tokens",
+    "max_length",
+    "max_prompt_length",
+)
+"""With a run's values of these, its start gets its inputs as it did in the run."""
 
 
 def method_of(recipe: Path) -> str:

@@ -263,7 +263,7 @@ def test_the_start_is_asked_as_the_run_asked_it(train, tmp_path):
 
 
 def test_held_out_rows_that_were_trained_on_measure_nothing_here_either(train, model_of):
-    folder = train("sft", model_of("gpt2"), tiny.POLITE, eval_data=tiny.POLITE, learning_rate=3e-3).output_dir
+    folder = train("sft", model_of("gpt2"), tiny.POLITE, eval_data=tiny.POLITE, max_steps=1).output_dir
     assert (
         preftune.compare(model=folder, reward_function=vowels, max_new_tokens=4)["outcome"] == "not measured"
     )

@@ -43,7 +43,20 @@ _FILES = {
     "thumbs.jsonl": LABELLED,
     "written.jsonl": [{"prompt": row["prompt"], "neutral": row["chosen"]} for row in PAIRS],
 }
-_PROGRAMS = ("preftune", "python", "make", "pip", "torchrun", "accelerate")
+_PROGRAMS = (
+    "preftune",
+    "python",
+    "make",
+    "pip",
+    "torchrun",
+    "accelerate",
+    "vllm",
+    "ollama",
+    "llama-server",
+    "curl",
+)
+_TESTED_APART = ("sweep", "serve", "chat")
+"""They need more rows, a client or a person, as some exports need another program."""
 
 
 def blocks_of(text):
@@ -117,7 +130,11 @@ def _calls(script):
 
 
 def _run(program, arguments):
-    if program == "preftune" and arguments[0] == "sweep":  # it needs more rows, and has tests of its own
+    if program == "preftune" and (
+        arguments[0] in _TESTED_APART
+        or ("--to" in arguments and arguments[0] == "export")
+        or "http://" in " ".join(arguments)
+    ):
         _resolve(arguments)
     elif program == "preftune":
         trains = arguments[0] in COMMANDS and COMMANDS[arguments[0]].module == "training"
@@ -132,7 +149,7 @@ def _run(program, arguments):
     elif program == "pip":
         extras = re.findall(r"\w+", " ".join(re.findall(r"\[(.*)]", " ".join(arguments))))
         assert all(f"\n{extra} = [" in (ROOT / "pyproject.toml").read_text() for extra in extras)
-    else:  # launchers have tests of their own
+    elif program in ("torchrun", "accelerate"):  # they have tests of their own, as the servers have
         _resolve(arguments[arguments.index("preftune") + 1 :])
 
 

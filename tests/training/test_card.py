@@ -35,6 +35,20 @@ def test_of_a_decoder(train, model_of, printed_by_card, command, messages, use_p
         assert float(printed) == pytest.approx(preftune.score(model=".", data=[row])[0]["score"], abs=1e-4)
 
 
+def test_an_encoder_that_was_trained_on_messages_gets_strings_as_turns(train, model_of, printed_by_card):
+    rows = [{"chosen": turns("Hi", "Yes"), "rejected": turns("Hi", "No")}]
+    printed = float(printed_by_card(train("reward", model_of("bert"), rows)))
+    as_messages, as_strings = (
+        preftune.score(model=".", data=[row])[0]["score"]
+        for row in (
+            {"messages": turns("Name a colour.", "Blue.")},
+            {"prompt": "Name a colour.", "completion": "Blue."},
+        )
+    )
+    loaded = preftune.load(".").score("Name a colour.", ["Blue."])
+    assert [as_messages, as_strings, *loaded] == pytest.approx([printed] * 3, abs=1e-5)
+
+
 @pytest.mark.parametrize(("family", "start"), [("flan-t5", "<pad>"), ("m2m_100", "</s>deu_Latn")])
 def test_of_an_encoder_decoder(train, model_of, printed_by_card, family, start):
     assert printed_by_card(train("orpo", model_of(family), use_peft=True)).replace(" ", "").startswith(start)

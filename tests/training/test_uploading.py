@@ -2,6 +2,7 @@
 
 import base64
 import json
+import shutil
 import threading
 from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -18,8 +19,12 @@ from tests.support.tiny import PAIRS
 
 class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
+        if "/tree/" in self.path:
+            return self.respond(
+                [{"type": "file", "path": name, "size": 1, "oid": "0"} for name in self.server.files]
+            )
         name = self.path.removeprefix("/api/models/").partition("?")[0]
-        self.respond({"id": name, "private": self.server.private[name]})
+        return self.respond({"id": name, "private": self.server.private[name]})
 
     def do_POST(self):
         hub, body = self.server, self.rfile.read(int(self.headers["Content-Length"]))
@@ -42,7 +47,10 @@ class Hub(BaseHTTPRequestHandler):
         if hub.refusing:
             return self.respond({"error": "over quota"}, 403)
         lines = [json.loads(line) for line in body.splitlines()]
-        hub.files = {
+        for line in lines:
+            if line["key"] == "deletedFile":
+                del hub.files[line["value"]["path"]]
+        hub.files |= {
             line["value"]["path"]: base64.b64decode(line["value"]["content"])
             for line in lines
             if line["key"] == "file"
@@ -108,3 +116,32 @@ def test_a_failed_upload_leaves_the_model_safe_and_can_be_tried_again(hub, run):
     hub.refusing = False
     run("sft", "run", resume=True)
     assert hub.files["model.safetensors"] == Path("run/model.safetensors").read_bytes()
+
+
+def test_an_earlier_models_files_are_removed_and_no_others(hub, run):
+    hub.files = dict.fromkeys(
+        ["pytorch_model.bin", "model-00001-of-00002.safetensors", "LICENSE", "model.gguf"], b""
+    )
+    run("sft", "adapter", use_peft=True, push_to_hub=True, hub_model_id="me/one")
+    assert {name for name in hub.files if "model" in name} == {"adapter_model.safetensors", "model.gguf"}
+    preftune.export("adapter", push_to_hub=True, hub_model_id="me/one")
+    assert {name for name in hub.files if "model" in name or "adapter" in name} == {
+        "model.safetensors",
+        "model.gguf",
+    }
+    assert "LICENSE" in hub.files
+
+
+def test_a_models_own_code_goes_with_it_and_the_users_does_not(hub, run, model_of, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(Path("modules").absolute()))
+    start = Path(shutil.copytree(model_of("llama"), "start"))
+    (start / "base.py").write_text("from transformers import LlamaForCausalLM\n")
+    (start / "own.py").write_text("from .base import LlamaForCausalLM\nclass Own(LlamaForCausalLM): ...\n")
+    config = json.loads((start / "config.json").read_text()) | {
+        "auto_map": {"AutoModelForCausalLM": "own.Own"}
+    }
+    (start / "config.json").write_text(json.dumps(config))
+    Path("run").mkdir()
+    Path("run/rewards.py").write_text("SECRET = 1")
+    run("sft", "run", model=start, trust_remote_code=True, push_to_hub=True)
+    assert {name for name in hub.files if name.endswith(".py")} == {"own.py", "base.py"}

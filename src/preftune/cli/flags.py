@@ -48,7 +48,7 @@ def _setting(options: type, name: str, values: list[str]) -> Setting:
     option = spellings(options).get(name.replace("-", "_"))
     if option is None:  # another tool's, or a mistake
         return Setting(name, values if len(values) > 1 else values[0] if values else True)
-    if not values and option.kinds[0] is not bool:
+    if not values and option.kinds[0] is not bool and not option.about.alone:
         raise PreftuneError(f"--{name} has no value.", f"Write it as --{name} VALUE.")
     listed = option.takes_many or (option.about.several and len(values) > 1)
     if len(values) > 1 and not listed:

@@ -43,6 +43,7 @@ _RETURN_TYPES = {
     "the rows": "list[dict[str, Any]]",
     "the dict": "dict[str, Any]",
     "the path": "Path",
+    "nothing": "None",
 }
 
 

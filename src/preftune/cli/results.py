@@ -10,6 +10,7 @@ from typing import Any
 from preftune.config.decoding import CompareOptions
 from preftune.config.inference import CheckOptions, DemoOptions, ExportOptions
 from preftune.config.recipes import written
+from preftune.config.serving import LoadOptions
 from preftune.config.sweeping import Sweep
 from preftune.console import count, excerpt, printable, say
 from preftune.distributed import Distributed
@@ -27,9 +28,12 @@ from preftune.training.result import Run
 
 _WIDTH = 110
 _CHARACTERS_SHOWN = 300
+_DIFFERENCES_SHOWN = 2
 
 
 def show(result: Any, options: Any) -> None:
+    if isinstance(options, LoadOptions):  # `serve` and `chat` have said it all
+        return
     if isinstance(options, DemoOptions):
         comparison = json.loads((result.output_dir / "comparison.json").read_bytes())
         print(of_comparison(comparison, CompareOptions.preview))
@@ -100,7 +104,20 @@ def of_export(result: Metrics) -> str:
         f"{result['scores']:,} scores, of size {result['mean_size']:.3g} on average, moved by "
         f"{result['mean_change']:.2g} on average and {result['largest_change']:.2g} at most."
     )
-    return printable("\n".join([*lines, moved, f"Saved to {result['output_dir']}"]))
+    saved = "\n".join([*lines, moved, f"Saved to {result['output_dir']}"])
+    return _blocks(
+        [saved, *(_of_the_check(result["check"]) if "check" in result else []), result.get("next", "")]
+    )
+
+
+def _of_the_check(check: Metrics) -> Iterator[str]:
+    if "not_checked" in check:
+        yield f"Its completions in {check['target']} were not checked: {check['not_checked']}."
+        return
+    yield f"{check['same']} of {check['prompts']} greedy completions from {check['target']} are ours too."
+    for row in check["differing"][:_DIFFERENCES_SHOWN]:
+        texts = {side: row[side] + " …" * (not row[f"{side}_ended"]) for side in ("ours", "theirs")}
+        yield _labelled("", {"prompt": row["prompt"]} | texts)
 
 
 def _duration(seconds: float) -> str:

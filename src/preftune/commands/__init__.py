@@ -21,6 +21,7 @@ from preftune.config.inference import (
 )
 from preftune.config.resolve import named_method, resolve
 from preftune.config.schema import Setting, spellings
+from preftune.config.serving import ChatOptions, ServeOptions
 from preftune.config.sweeping import Sweep, SweepOptions, axes_of
 from preftune.config.training import TrainCommandOptions
 from preftune.console import console_settings
@@ -122,7 +123,9 @@ _COMMANDS = (
     Command("pairs", PairsOptions, "pairing", "Make new pairs from a policy's own completions."),
     Command("compare", CompareOptions, "comparing", "Say whether one policy beats another."),
     Command("report", ReportOptions, "reporting", "Show one or more runs on one HTML page."),
-    Command("export", ExportOptions, "exporting", "Merge an adapter into a stand-alone model."),
+    Command("chat", ChatOptions, "chatting", "Talk to a policy, or to two side by side."),
+    Command("serve", ServeOptions, "serving", "Serve a reward model or a judge over HTTP."),
+    Command("export", ExportOptions, "exporting", "Make a stand-alone model: a folder, Ollama's or GGUF."),
     Command(
         "demo", DemoOptions, "demonstrating", "Sample, rank, train and compare on distilgpt2, in minutes."
     ),

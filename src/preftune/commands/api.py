@@ -36,6 +36,8 @@ eval = python_call("eval", _METRICS, 'model="runs/dpo", data="test.jsonl"')
 pairs = python_call("pairs", _ROWS, 'model="runs/dpo", data="prompts.jsonl", reward_model="runs/reward"')
 compare = python_call("compare", _METRICS, 'model="runs/dpo", judge="runs/judge"')
 report = python_call("report", _PATH, 'runs=["runs/sft", "runs/dpo"]')
+chat = python_call("chat", "the dict of each policy's turns", '"runs/dpo", prompt="Name a colour."')
+serve = python_call("serve", "nothing, once it is stopped", '"runs/reward", port=8000')
 export = python_call("export", _METRICS, 'model="runs/dpo", output_dir="merged"')
 demo = python_call("demo", _RUN, 'output_dir="runs/demo"')
 

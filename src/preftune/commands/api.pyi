@@ -1591,7 +1591,7 @@ def generate(
     *, model: ModelSource = ..., base_model: Location | None = None, tokenizer: TokenizerSource | None = None, model_revision: str | None = None, trust_remote_code: bool = False,
     dtype: Literal['auto', 'float32', 'bfloat16', 'float16'] = 'auto', bf16: bool = False, fp16: bool = False, load_in_4bit: bool | None = None, load_in_8bit: bool | None = None,
     bnb_4bit_quant_type: Literal['nf4', 'fp4'] = 'nf4', bnb_4bit_use_double_quant: bool = True, use_cpu: bool = False, fast_path: bool = True, attn_implementation: str | None = None,
-    max_batch_tokens: int | None = None, data: DataSource = ..., dataset_config: str | None = None, dataset_revision: str | None = None, data_dir: str | None = None, split_column: str = 'split',
+    max_batch_tokens: int | None = None, data: DataSource | None = None, dataset_config: str | None = None, dataset_revision: str | None = None, data_dir: str | None = None, split_column: str = 'split',
     skip_bad_rows: bool = False, sanity_checks: bool = True, encoding: str | None = None, sheet: str | None = None, csv_quoting: bool = True, columns: dict[str, str] | None = None,
     prompt_template: str | None = None, prefixes: dict[str, str] | None = None, prefix_column: str | None = None, prefer: str | None = None, winner_values: list[str] | None = None,
     ranked: Literal['best_first', 'worst_first'] | None = None, pairing: Pairing | None = None, threshold: float | None = None, config: Location | None = None, quiet: bool = False,
@@ -1601,7 +1601,7 @@ def generate(
     judge_template: str | None = None, judge_labels: list[str] | None = None, reward_model: Models | None = None, reward_label: Labels | None = None, reward_function: Functions | None = None,
     reward_timeout: float | None = None, judge: ModelSource | None = None, reference_column: str | None = None, reward_weights: list[float] | None = None, missing_eos_penalty: float = 0.0,
     num_samples: int = 1, do_sample: bool | None = None, temperature: float = 1.0, top_k: int = 0, top_p: float = 1.0, num_beams: int = 1, length_penalty: float = 1.0, seed: int = 42,
-    output: Location | None = None, column_prefix: str | None = None, resume: bool = True, keep_all: bool = False,
+    prompt: str | None = None, system_prompt: str | None = None, output: Location | None = None, column_prefix: str | None = None, resume: bool = True, keep_all: bool = False,
 ) -> list[dict[str, Any]]:
     r"""Add a policy's completion to every row.
 
@@ -1681,6 +1681,8 @@ def generate(
         num_beams: above 1, beam search instead of sampling (default: 1)
         length_penalty: a beam's score is divided by its length to this power (default: 1.0)
         seed: for the samples, budgets and openings (default: 42)
+        prompt: one prompt, instead of data
+        system_prompt: a system turn to put in front of every prompt
         output: a new .jsonl or .csv file (default: standard output)
         column_prefix: put in front of the names of the new columns
         resume: continue an interrupted job with this output; false starts it again (default: True)
@@ -2071,6 +2073,114 @@ def report(
         output: the page (default: report.html, in a single run's folder or else here)
     """
 
+def chat(
+    model: ModelSource = ..., *, base_model: Location | None = None, tokenizer: TokenizerSource | None = None, model_revision: str | None = None, trust_remote_code: bool = False,
+    dtype: Literal['auto', 'float32', 'bfloat16', 'float16'] = 'auto', bf16: bool = False, fp16: bool = False, load_in_4bit: bool | None = None, load_in_8bit: bool | None = None,
+    bnb_4bit_quant_type: Literal['nf4', 'fp4'] = 'nf4', bnb_4bit_use_double_quant: bool = True, use_cpu: bool = False, fast_path: bool = True, attn_implementation: str | None = None,
+    max_batch_tokens: int | None = None, max_length: int | None = None, max_prompt_length: int | None = None, max_completion_length: int | None = None, overlong: Literal['cut', 'drop'] = 'cut',
+    chat_template: str | None = None, chat_template_kwargs: dict[str, Any] | None = None, split_special_tokens: bool | None = None, src_lang: str | None = None, tgt_lang: str | None = None,
+    language_codes: dict[str, str] | None = None, config: Location | None = None, quiet: bool = False, reward_label: str | None = None, prompt: str | None = None, system_prompt: str | None = None,
+    baseline: ModelSource | None = None, max_new_tokens: int | None = None, temperature: float = 0.7, top_p: float = 1.0, seed: int = 42,
+) -> dict[str, Any]:
+    r"""Talk to a policy, or to two side by side.
+
+    Returns the dict of each policy's turns.
+
+    Example:
+        preftune.chat("runs/dpo", prompt="Name a colour.")
+
+    Args:
+        model: a hub id, or a model, adapter, run or checkpoint folder (also model_name_or_path)
+        base_model: the base of an adapter, instead of the one that the adapter names
+        tokenizer: a tokenizer other than the model's own (also tokenizer_name, processing_class)
+        model_revision: branch, tag or commit on the hub (also revision)
+        trust_remote_code: run code that comes with the model
+        dtype: precision of the arithmetic; auto is bfloat16 on a CUDA device that has it, else float32 [auto, float32, bfloat16, float16] (default: auto) (also torch_dtype, bnb_4bit_compute_dtype)
+        bf16: same as dtype bfloat16
+        fp16: same as dtype float16
+        load_in_4bit: keep frozen weights in 4 bits, for QLoRA (default: as trained)
+        load_in_8bit: or in 8 bits
+        bnb_4bit_quant_type: the 4-bit format [nf4, fp4] (default: nf4)
+        bnb_4bit_use_double_quant: quantise its scales too (default: True) (also use_bnb_nested_quant)
+        use_cpu: stay on the CPU even if there is a GPU
+        fast_path: compute each token once; false runs the model the plain, padded way (default: True)
+        attn_implementation: transformers' attention for the plain path: eager, sdpa, flash_attention_2
+        max_batch_tokens: tokens in a micro-batch; lower it if out of memory (default: by device and free memory)
+        max_length: tokens of prompt and completion together; for an encoder-decoder, of each (default: as trained, else 1024 or the model's limit) (also max_seq_length)
+        max_prompt_length: tokens of the prompt alone (also max_source_length)
+        max_completion_length: tokens of each completion alone (also max_target_length)
+        overlong: a row over a limit is truncated (cut) or dropped [cut, drop] (default: cut)
+        chat_template: auto, none (strings stay as they are), chatml, or Jinja as a file or as text (default: as trained, else auto)
+        chat_template_kwargs: variables for the chat template, as JSON
+        split_special_tokens: read control tokens in the data as plain text; false for templated text (default: true)
+        src_lang: for NLLB and M2M100, the prompt's language: a code, or a column as '{lang}'
+        tgt_lang: the completion's language, likewise (default: the prompt's)
+        language_codes: the model's code for each such value, as in {"en": "eng_Latn"}
+        config: a YAML file of options, or the name of a shipped recipe; flags win over it
+        quiet: print no progress or notes: only warnings, errors and the result
+        reward_label: for a classifier, the label whose logit is the score
+        prompt: ask this one question, and end
+        system_prompt: a system turn to begin the conversation with
+        baseline: a second policy to show beside it; alone, the start of the model's run
+        max_new_tokens: a completion's budget (default: 512, or half of max_length)
+        temperature: divides the logits; 0 is greedy (default: 0.7)
+        top_p: sample among the likeliest tokens that have this much probability (default: 1.0)
+        seed: for the samples (default: 42)
+    """
+
+def serve(
+    model: ModelSource = ..., *, base_model: Location | None = None, tokenizer: TokenizerSource | None = None, model_revision: str | None = None, trust_remote_code: bool = False,
+    dtype: Literal['auto', 'float32', 'bfloat16', 'float16'] = 'auto', bf16: bool = False, fp16: bool = False, load_in_4bit: bool | None = None, load_in_8bit: bool | None = None,
+    bnb_4bit_quant_type: Literal['nf4', 'fp4'] = 'nf4', bnb_4bit_use_double_quant: bool = True, use_cpu: bool = False, fast_path: bool = True, attn_implementation: str | None = None,
+    max_batch_tokens: int | None = None, max_length: int | None = None, max_prompt_length: int | None = None, max_completion_length: int | None = None, overlong: Literal['cut', 'drop'] = 'cut',
+    chat_template: str | None = None, chat_template_kwargs: dict[str, Any] | None = None, split_special_tokens: bool | None = None, src_lang: str | None = None, tgt_lang: str | None = None,
+    language_codes: dict[str, str] | None = None, config: Location | None = None, quiet: bool = False, reward_label: str | None = None, host: str = '127.0.0.1', port: int = 8000,
+    max_request_bytes: int = 4194304, max_completions: int = 256, max_queue: int = 256,
+) -> None:
+    r"""Serve a reward model or a judge over HTTP.
+
+    Returns nothing, once it is stopped.
+
+    Example:
+        preftune.serve("runs/reward", port=8000)
+
+    Args:
+        model: a hub id, or a model, adapter, run or checkpoint folder (also model_name_or_path)
+        base_model: the base of an adapter, instead of the one that the adapter names
+        tokenizer: a tokenizer other than the model's own (also tokenizer_name, processing_class)
+        model_revision: branch, tag or commit on the hub (also revision)
+        trust_remote_code: run code that comes with the model
+        dtype: precision of the arithmetic; auto is bfloat16 on a CUDA device that has it, else float32 [auto, float32, bfloat16, float16] (default: auto) (also torch_dtype, bnb_4bit_compute_dtype)
+        bf16: same as dtype bfloat16
+        fp16: same as dtype float16
+        load_in_4bit: keep frozen weights in 4 bits, for QLoRA (default: as trained)
+        load_in_8bit: or in 8 bits
+        bnb_4bit_quant_type: the 4-bit format [nf4, fp4] (default: nf4)
+        bnb_4bit_use_double_quant: quantise its scales too (default: True) (also use_bnb_nested_quant)
+        use_cpu: stay on the CPU even if there is a GPU
+        fast_path: compute each token once; false runs the model the plain, padded way (default: True)
+        attn_implementation: transformers' attention for the plain path: eager, sdpa, flash_attention_2
+        max_batch_tokens: tokens in a micro-batch; lower it if out of memory (default: by device and free memory)
+        max_length: tokens of prompt and completion together; for an encoder-decoder, of each (default: as trained, else 1024 or the model's limit) (also max_seq_length)
+        max_prompt_length: tokens of the prompt alone (also max_source_length)
+        max_completion_length: tokens of each completion alone (also max_target_length)
+        overlong: a row over a limit is truncated (cut) or dropped [cut, drop] (default: cut)
+        chat_template: auto, none (strings stay as they are), chatml, or Jinja as a file or as text (default: as trained, else auto)
+        chat_template_kwargs: variables for the chat template, as JSON
+        split_special_tokens: read control tokens in the data as plain text; false for templated text (default: true)
+        src_lang: for NLLB and M2M100, the prompt's language: a code, or a column as '{lang}'
+        tgt_lang: the completion's language, likewise (default: the prompt's)
+        language_codes: the model's code for each such value, as in {"en": "eng_Latn"}
+        config: a YAML file of options, or the name of a shipped recipe; flags win over it
+        quiet: print no progress or notes: only warnings, errors and the result
+        reward_label: for a classifier, the label whose logit is the score
+        host: the address to listen on; 0.0.0.0 opens it to the network (default: 127.0.0.1)
+        port: the port; 0 for any free one (default: 8000)
+        max_request_bytes: a larger request gets status 413 (default: 4194304)
+        max_completions: in one request; with more it gets status 413 (default: 256)
+        max_queue: requests that may wait; one more gets status 429 (default: 256)
+    """
+
 def export(
     model: ModelSource = ..., *, base_model: Location | None = None, tokenizer: TokenizerSource | None = None, model_revision: str | None = None, trust_remote_code: bool = False,
     dtype: Literal['auto', 'float32', 'bfloat16', 'float16'] = 'auto', bf16: bool = False, fp16: bool = False, load_in_4bit: bool | None = None, load_in_8bit: bool | None = None,
@@ -2082,10 +2192,10 @@ def export(
     split: str | None = None, max_length: int | None = None, max_prompt_length: int | None = None, max_completion_length: int | None = None, overlong: Literal['cut', 'drop'] = 'cut',
     chat_template: str | None = None, chat_template_kwargs: dict[str, Any] | None = None, split_special_tokens: bool | None = None, src_lang: str | None = None, tgt_lang: str | None = None,
     language_codes: dict[str, str] | None = None, judge_template: str | None = None, judge_labels: list[str] | None = None, as_: Literal['judge', 'policy'] | None = None, reward_label: str | None = None,
-    push_to_hub: bool = False, hub_model_id: str | None = None, hub_private_repo: bool = True, output_dir: Location = '{model}-merged', merge_into: Literal['dequantized', 'original'] | None = None,
-    max_eval_rows: int = 64, json: bool = False,
+    push_to_hub: bool = False, hub_model_id: str | None = None, hub_private_repo: bool = True, output_dir: Location = '{model}-merged', to: Literal['folder', 'ollama', 'gguf'] = 'folder',
+    name: str | None = None, quantization: str | None = None, llama_cpp: Location | None = None, merge_into: Literal['dequantized', 'original'] | None = None, max_eval_rows: int = 64, json: bool = False,
 ) -> dict[str, Any]:
-    r"""Merge an adapter into a stand-alone model.
+    r"""Make a stand-alone model: a folder, Ollama's or GGUF.
 
     Returns the dict that the command prints as JSON.
 
@@ -2149,6 +2259,10 @@ def export(
         hub_model_id: the repository (default: the folder's name, under your account)
         hub_private_repo: false lets it be public (default: True)
         output_dir: a new folder; {model} is filled in (default: {model}-merged) (also output)
+        to: what to make of the merged folder, which is always written [folder, ollama, gguf] (default: folder)
+        name: the model's name in Ollama (default: that of the run's folder)
+        quantization: for Ollama or GGUF, such as q8_0 or q4_K_M (default: none, so 16 bits)
+        llama_cpp: for GGUF, a clone of llama.cpp (default: its programs are on the PATH)
         merge_into: after QLoRA: the base as training saw it, or as it was before quantising (default: dequantized) [dequantized, original]
         max_eval_rows: of data, a random sample of this size (default: 64)
         json: print one JSON object

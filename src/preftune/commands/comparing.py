@@ -23,20 +23,11 @@ from preftune.evaluation.history import History
 from preftune.kinds import Metrics
 from preftune.models.loading.record import saved_columns
 from preftune.outputs import require_new, written_whole
-from preftune.run_format import FORMAT_VERSION, run_folder_of
+from preftune.run_format import FORMAT_VERSION, OPTIONS_OF_THE_INPUTS, run_folder_of
 
 if TYPE_CHECKING:
     from preftune.evaluation.comparison import Match
     from preftune.models.loading.info import ModelInfo
-
-_OF_THE_INPUTS = (
-    "tokenizer",
-    "chat_template",
-    "chat_template_kwargs",
-    "split_special_tokens",
-    "max_length",
-    "max_prompt_length",
-)
 
 
 def main(options: CompareOptions) -> dict[str, Any]:
@@ -120,7 +111,9 @@ def _measure(
     info = policy.spec.info
     # The start is given its inputs as it was in the run, or it might lose for the difference alone.
     as_in_the_run = {
-        name: run.options.get(name) for name in _OF_THE_INPUTS if run and getattr(options, name) is None
+        name: run.options.get(name)
+        for name in OPTIONS_OF_THE_INPUTS
+        if run and getattr(options, name) is None
     }
     baseline = policy.baseline(
         _locate_baseline(options, info, run), split, same_prompts=on_held_out, **as_in_the_run

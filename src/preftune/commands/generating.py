@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from functools import partial
 from itertools import starmap
 from typing import TYPE_CHECKING, Any
@@ -14,6 +15,8 @@ from preftune.config.decoding import GenerateOptions
 from preftune.console import count, say
 from preftune.data.cells import column_value
 from preftune.data.examples import Example, Opening, Row
+from preftune.data.messages import with_system_prompt
+from preftune.data.spill import kept_like
 from preftune.data.splits.choosing import inference_split
 from preftune.data.splits.split import Split
 from preftune.models.loading.record import saved_columns
@@ -26,7 +29,14 @@ if TYPE_CHECKING:
 def main(options: GenerateOptions) -> Iterator[dict[str, Any]]:
     """Every row comes back, in order, once for each completion that is kept. A dropped row has nulls."""
     output = RowOutput(options.output, options.column_prefix)
-    split = inference_split(options, (Example, Opening), saved_columns(options.model, options.model_revision))
+    saved = saved_columns(options.model, options.model_revision)
+    if options.prompt is not None:
+        column = saved and not options.prompt_template and saved.only_column
+        options = replace(options, prompt=None, data=[{column or "prompt": options.prompt}])
+    split = inference_split(options, (Example, Opening), saved)
+    if options.system_prompt is not None:
+        split.examples = kept_like(split.examples, _with_system_prompt(split, options.system_prompt))
+        split.row_log.require_rows()
     columns = _new_columns(options, split)
     output.require_free(columns, split.rows)
 
@@ -48,6 +58,12 @@ def main(options: GenerateOptions) -> Iterator[dict[str, Any]]:
             yield from output.write(starmap(output.extended, rows))
 
     return written()
+
+
+def _with_system_prompt(split: Split, system_prompt: str) -> Iterator[Example]:
+    for example in split.examples:
+        with split.row_log.reading(example.row):
+            yield with_system_prompt(example, system_prompt)
 
 
 def journal_for(

@@ -19,7 +19,7 @@ from preftune.outputs import as_line, locked, open_lines, writing
 
 _FREE_TO_CHANGE = {
     *(field.name for part in (ModelOptions, ReadOptions) for field in fields(part)),
-    *("reward_model", "reward_function", "reward_timeout", "judge", "split"),
+    *("reward_model", "reward_function", "reward_timeout", "judge", "split", "prompt", "system_prompt"),
     *("output", "resume", "min_gap", "keep_columns", "column_prefix", "keep_all"),
 }
 """The models and the data are known by their contents instead."""

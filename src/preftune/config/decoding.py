@@ -61,7 +61,34 @@ class DecodingOptions(RewardOptions, SplitChoice):
 
 
 @dataclass(frozen=True, kw_only=True)
-class GenerateOptions(RowOutputOptions, DecodingOptions):
+class QuestionOptions(DecodingOptions):
+    """Prompts and completions"""
+
+    data: Annotated[
+        DataSource | None,
+        About(
+            "one or more files, folders, globs, hub ids or save_to_disk folders",
+            aliases=("dataset_name",),
+            several=True,
+        ),
+    ] = None  # type: ignore[assignment]
+    prompt: Annotated[str | None, About("one prompt, instead of --data", replaces=("data",))] = None
+    system_prompt: Annotated[str | None, About("a system turn to put in front of every prompt")] = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.data is None and self.prompt is None:
+            raise PreftuneError("--data is missing.", "Give a file of prompts, or one in --prompt.")
+        if self.data is not None and self.prompt is not None:
+            raise PreftuneError("--data and --prompt both give the prompts.", "Keep one of the two.")
+        if self.system_prompt and self.prompt_tokens:
+            raise PreftuneError(
+                "the opening of a text has no system turn.", "Remove --system_prompt or --prompt_tokens."
+            )
+
+
+@dataclass(frozen=True, kw_only=True)
+class GenerateOptions(RowOutputOptions, QuestionOptions):
     """Output"""
 
     keep_all: Annotated[bool, About("with a reward, write every completion and not only the best")] = False

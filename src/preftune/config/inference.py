@@ -196,6 +196,19 @@ class ExportOptions(HubOptions, InferenceOptions):
         Literal["auto", "float32", "bfloat16", "float16"],
         About("of the saved weights; auto is float32, which rounds nothing away", aliases=("torch_dtype",)),
     ] = "auto"
+    to: Annotated[
+        Literal["folder", "ollama", "gguf"],
+        About("what to make of the merged folder, which is always written"),
+    ] = "folder"
+    name: Annotated[str | None, About("the model's name in Ollama (default: that of the run's folder)")] = (
+        None
+    )
+    quantization: Annotated[
+        str | None, About("for Ollama or GGUF, such as q8_0 or q4_K_M (default: none, so 16 bits)")
+    ] = None
+    llama_cpp: Annotated[
+        Location | None, About("for GGUF, a clone of llama.cpp (default: its programs are on the PATH)")
+    ] = None
     merge_into: Annotated[
         Literal["dequantized", "original"] | None,
         About(
@@ -204,3 +217,15 @@ class ExportOptions(HubOptions, InferenceOptions):
     ] = None
     max_eval_rows: Annotated[int, About("of --data, a random sample of this size", at_least=1)] = 64
     json: Annotated[bool, About("print one JSON object")] = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name, targets in (
+            ("name", ["ollama"]),
+            ("llama_cpp", ["gguf"]),
+            ("quantization", ["gguf", "ollama"]),
+        ):
+            if getattr(self, name) and self.to not in targets:
+                raise PreftuneError(
+                    f"--{name} is for another target.", f"Add --to {' or --to '.join(targets)}."
+                )

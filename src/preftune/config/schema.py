@@ -76,6 +76,8 @@ class About:
     """A flag may have more than one value, which then make a list."""
     advice: str = ""
     """Added to the message about a value that it cannot take."""
+    alone: str | None = None
+    """Its value if the flag is given without one, or is True in a call."""
     positional: bool = False
     """Its values may come straight after the command, without the flag."""
     replaces: tuple[str, ...] = ()
@@ -122,6 +124,7 @@ class Option:
 
     def parse(self, value: Any, where: str = "") -> Any:
         """Turn text from a flag, or a value from a recipe or a call, into the option's type."""
+        value = self.about.alone if value is True and self.about.alone else value
         empty = Live in self.kinds and self.takes_many and isinstance(value, list | tuple) and not value
         if (value is None or empty) and NoneType in self.kinds:
             return None

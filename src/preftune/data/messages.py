@@ -3,13 +3,14 @@
 import json
 import re
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from preftune.console import quote
 from preftune.data.cells import filled, is_blank, native, unpacked
-from preftune.data.examples import REASONING_KEYS, WEIGHT_KEYS, Message, Text
+from preftune.data.examples import REASONING_KEYS, WEIGHT_KEYS, E, Message, Text
 from preftune.data.tools import as_call, read_tool_calls
+from preftune.data.transcripts import to_messages
 from preftune.errors import BadRow
 
 ROLES = {
@@ -56,6 +57,16 @@ def read_text(name: str, value: Any, unread: Unread | None = None) -> Text:
         f"{name} is {quote(value)}, which is neither text nor a list of messages.",
         "Name the field that holds the text in --columns, as column.field" if nested else "Put it in quotes",
     )
+
+
+def with_system_prompt(example: E, system_prompt: str | None) -> E:
+    """Of a prompt alone. A string becomes the user's turn."""
+    if system_prompt is None:
+        return example
+    turns = to_messages(example.prompt, "")[0] if isinstance(example.prompt, str) else example.prompt
+    if turns and turns[0]["role"] in ("system", "developer"):
+        raise BadRow("the prompt has a system turn of its own.", "Remove that, or --system_prompt")
+    return replace(example, prompt=[{"role": "system", "content": system_prompt}, *turns])
 
 
 def read_string(name: str, value: Any, unread: Unread | None = None) -> str:

@@ -1,10 +1,11 @@
 """Dialogues written as one string: `Human: … Assistant: …`, turns parted by an empty line."""
 
 import re
+from dataclasses import replace
 from os.path import commonprefix
 from typing import NamedTuple
 
-from preftune.data.examples import Message, Text, content_of
+from preftune.data.examples import E, Message, Text, content_of, with_completions
 
 _LABELS = {"system": "System", "user": "Human", "assistant": "Assistant"}
 _ROLES = {label: role for role, label in _LABELS.items()}
@@ -61,6 +62,16 @@ def to_messages(prompt: str, completion: str) -> tuple[list[Message], list[Messa
     messages = [{"role": turn.role, "content": text[turn.content_start : turn.end].strip()} for turn in turns]
     shared = sum(turn.content_start < len(prompt) and turn.end <= len(prompt) for turn in turns[:-1])
     return messages[:shared], messages[shared:]
+
+
+def as_turns(example: E) -> E:
+    """With messages for its strings. A text without a prompt has no turns to make."""
+    prompt = example.prompt
+    if not isinstance(prompt, str) or not prompt:
+        return example
+    parts = [to_messages(prompt, str(completion)) for completion in example.completions or [""]]
+    completions = [[turn | {"content": turn["content"].strip()} for turn in own] for _, own in parts]
+    return replace(with_completions(example, completions[: len(example.completions)]), prompt=parts[0][0])
 
 
 def labelled(messages: list[Message]) -> str:

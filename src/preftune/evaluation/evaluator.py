@@ -1,6 +1,6 @@
 """A trained model with the rows that it is to score, processed as in its training."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
@@ -8,7 +8,7 @@ from itertools import islice
 import torch
 from torch import Tensor
 
-from preftune.config.inference import InferenceOptions
+from preftune.config.inference import InferenceOptions, UseOptions
 from preftune.data.examples import Pair, Row
 from preftune.data.spill import kept_like
 from preftune.data.splits.split import Split
@@ -27,6 +27,18 @@ from preftune.rewards.models import output_of
 _ITEMS_AT_A_TIME = 1024
 
 
+def spec_of(info: ModelInfo, options: UseOptions, forms: Collection[type] = ()) -> ModelSpec:
+    """Of a trained model, in the role that it has or is given."""
+    if info.role is None or (info.role == "policy" and "Classification" in type(info.live).__name__):
+        raise untrained_head(info)
+    if options.reward_label and not info.has_several_labels:
+        raise PreftuneError(f"--reward_label is given, but {info.name} is not a classifier.", "Remove it.")
+    label = output_of(info, options.reward_label) if info.has_several_labels else None
+    role = options.as_ or info.role
+    require_role(info, role)
+    return replace(make_spec(info, role, options, forms=set(forms), training=False), label=label)
+
+
 @dataclass(frozen=True)
 class Evaluator:
     options: InferenceOptions
@@ -35,22 +47,12 @@ class Evaluator:
 
     @classmethod
     def of(cls, options: InferenceOptions, split: Split) -> "Evaluator":
-        info = locate_model(options)
-        if info.role is None or (info.role == "policy" and "Classification" in type(info.live).__name__):
-            raise untrained_head(info)
-        if options.reward_label and not info.has_several_labels:
-            raise PreftuneError(
-                f"--reward_label is given, but {info.name} is not a classifier.", "Remove it."
-            )
-        label = output_of(info, options.reward_label) if info.has_several_labels else None
-        role = options.as_ or info.role
-        require_role(info, role)
-        if role == "judge" and not isinstance(split.examples[0], Pair):
+        spec = spec_of(locate_model(options), options, split.forms)
+        if spec.role == "judge" and not isinstance(split.examples[0], Pair):
             raise PreftuneError(
                 f"a judge compares two completions, and {split.row_log.source} has no pairs.",
                 "Give --data columns named chosen and rejected.",
             )
-        spec = replace(make_spec(info, role, options, forms=split.forms, training=False), label=label)
         items = spec.processor.stream(split.examples, split.row_log, drop_overlong=options.overlong == "drop")
         kept = kept_like(split.examples, items)
         split.row_log.report("data")

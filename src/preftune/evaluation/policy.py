@@ -57,7 +57,7 @@ class PolicyGenerator:
         """
         require_role(info, "policy")
         tokenizer = self.options.tokenizer if _lacks_a_tokenizer(info) else None
-        options = replace(self.options, **{"tokenizer": tokenizer} | changes)
+        options = replace(replace(self.options, tokenizer=tokenizer), **changes)
         languages = _languages(self.spec)
         if not info.record and info.config.model_type == self.spec.info.config.model_type:
             options = replace(options, **languages)

@@ -136,6 +136,13 @@ class Sample:
         return self.item.example
 
     @property
+    def joinable(self) -> str:
+        """A completion that was a turn or a target of its own has no space to part it from the prompt."""
+        prompt, text = self.example.prompt, self.plain
+        glued = not self.continues and isinstance(prompt, str) and prompt[-1:].strip() and text[:1].strip()
+        return f" {text}" if glued else text
+
+    @property
     def where(self) -> str:
         return f"{self.example.row.where} (completion {quote(self.completion)})"
 

@@ -1,6 +1,6 @@
 """The sampler that runs in this process. Nothing of the model's own generation settings applies."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
@@ -36,6 +36,8 @@ class LocalSampler:
     caching: Caching = "in pieces"
     """Without a cache a batch has one prompt, so that there is no padding either, and no layer is changed."""
     value_head: nn.Module | None = None
+    watch: Callable[[list[int]], None] | None = None
+    """For streaming: gets the first completion's tokens so far, after each."""
 
     def generate(self, requests: Sequence[Request], params: SamplingParams) -> list[list[Generated]]:
         """Each process generates its share, in batches that fit its memory, and all get all completions."""
@@ -84,6 +86,8 @@ class LocalSampler:
             tokens, drawn = _draw(decoding.logits, draws[live, step], params)
             ids[live, step] = tokens
             log_probs[live, step], values[live, step] = drawn, decoding.values
+            if self.watch:
+                self.watch(ids[0, : step + 1].tolist())
             going = (~torch.isin(tokens, ends) & (budgets[live] > step + 1)).nonzero()[:, 0]
             if not len(going):
                 break

@@ -26,6 +26,7 @@ from preftune.models.scoring.choice import load_scorer
 from preftune.models.scoring.scorer import score_trees
 from preftune.naming import short_name
 from preftune.rewards.combined import RewardContext, RewardSource, Values
+from preftune.rewards.remote import RemoteReward, is_a_url
 
 _SHARED = ("dtype", "bf16", "fp16", "use_cpu", "fast_path", "max_batch_tokens", "trust_remote_code")
 _TRIED = 256
@@ -117,19 +118,18 @@ class ClassifierReward(ModelReward):
         ].tolist()
 
     def _text(self, sample: Sample) -> str:
-        """A completion that was a turn or a target of its own has no space to part it from the prompt."""
-        prompt, text = sample.example.prompt, sample.plain
-        if sample.continues or not isinstance(prompt, str) or not self.processor.continues(prompt):
-            return text
-        return f" {text}" if prompt[-1:].strip() and text[:1].strip() else text
+        return sample.joinable if self.processor.continues(sample.example.prompt) else sample.plain
 
 
 def _completed(example: Example, completion: str) -> Demonstration:
     return recast(Demonstration, example, completion=as_completion(example.prompt, completion))
 
 
-def model_rewards(options: RewardOptions, columns: Columns) -> list[ClassifierReward]:
-    infos = [locate(model, None, options.trust_remote_code) for model in listed(options.reward_model)]
+def model_rewards(options: RewardOptions, columns: Columns) -> list[RewardSource]:
+    """In the order in which they are named."""
+    models = listed(options.reward_model)
+    remote = {model: RemoteReward(model, columns) for model in models if is_a_url(model)}
+    infos = [locate(model, None, options.trust_remote_code) for model in models if not is_a_url(model)]
     for info in infos:
         if info.role == "judge":
             raise PreftuneError(f"{info.name} is a judge.", "Name it in --judge, not in --reward_model.")
@@ -146,7 +146,8 @@ def model_rewards(options: RewardOptions, columns: Columns) -> list[ClassifierRe
         )
     wanted = iter((labels or [None]) * len(classifiers))
     outputs = {id(info): output_of(info, next(wanted)) for info in classifiers}
-    return [ClassifierReward(info, "reward", options, columns, outputs.get(id(info))) for info in infos]
+    local = (ClassifierReward(info, "reward", options, columns, outputs.get(id(info))) for info in infos)
+    return [remote[model] if is_a_url(model) else next(local) for model in models]
 
 
 def output_of(classifier: ModelInfo, label: str | None) -> int:

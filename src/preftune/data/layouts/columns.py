@@ -71,6 +71,12 @@ class Columns:
         templated = Form.of(self.prompt_template).names if self.prompt_template else []
         return [plain(name) for name in (*templated, *([self.prefix_column] if self.prefixes else []))]
 
+    @property
+    def only_column(self) -> str | None:
+        """If the prompt is a template around one column, so that a bare question can stand for it."""
+        names = set(self.prompt_columns)
+        return min(names) if len(names) == 1 and not self.prefixes else None
+
     def column_of(self, name: str) -> str:
         return plain(self.names.get(name, name))
 

@@ -35,6 +35,8 @@ class ProcessorConfig:
     language_codes: dict[str, str] = field(default_factory=dict)
     judge_template: str | None = None
     judge_labels: list[str] | None = None
+    trained_on_messages: bool = False
+    """For an encoder or an encoder-decoder, which reads turns under role labels. It gets strings so too."""
 
     @property
     def language_columns(self) -> list[str]:
@@ -117,7 +119,8 @@ class Processor(ABC):
         return Tree(tree.prefix, (completion[: self.config.max_length - len(tree.prefix)],))
 
     def _either(self, example: Example, budget: int, notes: set[str], spelling: SpellingCheck) -> Item:
-        short = clipped(example, self.config.max_length, notes)
+        given = transcripts.as_turns(example) if self.config.trained_on_messages else example
+        short = clipped(given, self.config.max_length, notes)
         if budget:
             return Item(example, self._prompt(short, budget, notes, spelling))
         return self._item(short, notes, spelling)._replace(example=example)

@@ -45,6 +45,8 @@ def make_spec(
 ) -> ModelSpec:
     tokenizer = tokens.load_tokenizer(info, options.tokenizer)
     config = _with_languages(_processor_config(info, role, options), tokenizer)
+    if training and forms == {list} and info.family != "decoder" and role != "judge":
+        config = replace(config, trained_on_messages=True)
     declared = tokens.declared_end_ids(info, tokenizer)
     template_ids: list[int] = []
     turn_ends: list[int] = []
@@ -139,7 +141,7 @@ def _processor_config(info: ModelInfo, role: Role, options: CommonOptions) -> Pr
 
     if role == "judge":
         template, labels = config.judge_template or DEFAULT_TEMPLATE, config.judge_labels or DEFAULT_LABELS
-        return replace(config, judge_template=template, judge_labels=list(labels))
+        return replace(config, judge_template=template, judge_labels=list(labels), trained_on_messages=False)
     # A policy's options may hold those of the judge that rewards it.
     if (unused := asked.keys() & {"judge_template", "judge_labels"}) and not isinstance(
         options, RewardOptions

@@ -10,6 +10,7 @@ from preftune.console import count
 from preftune.data.processors.base import ProcessorConfig
 from preftune.data.processors.framing import language_tokens
 from preftune.data.processors.judging import JudgeProcessor
+from preftune.data.transcripts import to_transcript
 from preftune.evaluation.text import markdown_table
 from preftune.methods import METHODS
 from preftune.methods.base import BaseMethod
@@ -129,9 +130,11 @@ def _languages(config: ProcessorConfig, known: dict[str, int]) -> list[str]:
 
 def _inputs(spec: ModelSpec) -> str:
     policy, config = spec.role == "policy", spec.processor.config
-    if not spec.processor.templates_strings:
-        return f"tokenizer({'The kettle is' if policy else 'The kettle is hot.'!r}, return_tensors='pt')"
     messages = [{"role": "user", "content": "Name a colour."}, {"role": "assistant", "content": "Blue."}]
+    if not spec.processor.templates_strings:
+        parts = ("The kettle is", " hot.")
+        parts = to_transcript(messages[:1], messages[1:]) if config.trained_on_messages else parts
+        return f"tokenizer({parts[0] if policy else ''.join(parts)!r}, return_tensors='pt')"
     variables = config.chat_template_kwargs | ({"add_generation_prompt": True} if policy else {})
     arguments = "".join(f", {name}={value!r}" for name, value in variables.items())
     return f"tokenizer.apply_chat_template({messages[: 1 if policy else 2]}{arguments}, return_tensors='pt')"

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from preftune.config.inference import ExportOptions
+from preftune.console import say
 from preftune.data.examples import Demonstration, Labelled, Pair
 from preftune.data.splits.choosing import inference_split
 from preftune.data.splits.split import Split
@@ -34,13 +35,20 @@ _PROBES = [
 ]
 
 
-def export(options: ExportOptions, target: Path) -> dict[str, Any]:
+def export(options: ExportOptions, target: Path) -> tuple[dict[str, Any], ModelSpec]:
     """Both sides are scored in float32, so that only the weights differ."""
     exact = replace(options, dtype="float32", bf16=False, fp16=False)
     split = _rows(exact)
     _require_fitting(split, exact)
     evaluator = Evaluator.of(exact, split)
     spec, info = evaluator.spec, evaluator.spec.info
+    if options.to != "folder" and (spec.role != "policy" or info.family != "decoder"):
+        raise PreftuneError(
+            f"--to {options.to} is for a decoder that generates text, which {info.name} is not.",
+            "Remove --to.",
+        )
+    if options.to != "folder" and info.record and info.record.columns.makes_prompt:
+        say("warning", f"its clients will have to make prompts as in training: {info.record.columns}")
     if options.merge_into and not spec.quantization:
         raise PreftuneError(
             f"--merge_into is given, but {info.name} was not trained quantised.", "Remove it."
@@ -64,7 +72,7 @@ def export(options: ExportOptions, target: Path) -> dict[str, Any]:
         "mean_change": float(moved.mean()),
         "largest_change": float(moved.max()),
         "mean_size": float(before.abs().mean()),
-    }
+    }, spec
 
 
 def _write(target: Path, spec: ModelSpec, base: str, options: ExportOptions, exact: ExportOptions) -> None:

@@ -28,6 +28,7 @@ from preftune.models.scoring.value_head import save_value_head
 from preftune.outputs import write_folder
 from preftune.run_format import FORMAT_VERSION, MERGED_BASE, SUMMARY_FILE
 from preftune.training.saving.card import model_card
+from preftune.training.saving.portable import make_portable
 from preftune.version import __version__, version_of
 
 
@@ -124,6 +125,7 @@ class Saver:
         with _generation_settings_saved_apart(unwrap(model), folder), quiet_libraries():
             model.save_pretrained(folder, **options)
         self.spec.tokenizer.save_pretrained(folder)
+        make_portable(folder, self.spec.tokenizer.chat_template)
 
 
 @contextmanager

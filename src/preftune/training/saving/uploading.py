@@ -1,16 +1,25 @@
 """Send a model and its card to the hub. Only files that are known to hold no data go."""
 
 import json
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
-from huggingface_hub import CommitOperationAdd, HfApi
+from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
+from transformers.dynamic_module_utils import get_relative_import_files
 
 from preftune.config.running import HubOptions
 from preftune.console import say
 from preftune.errors import PreftuneError, first_line
 from preftune.run_format import MODEL_FILES, RECORD_FILE
+
+_NAMING_CODE = ("config.json", "tokenizer_config.json")
+_LOADED = re.compile(
+    rf"{MODEL_FILES.pattern}|(pytorch|adapter)_model(-[0-9]+-of-[0-9]+)?\.bin(\.index\.json)?"
+)
+"""Left from an earlier upload, one of these would be loaded with the new model, or in its place."""
 
 
 def open_repository(options: HubOptions, folder: Path) -> str:
@@ -29,11 +38,31 @@ def open_repository(options: HubOptions, folder: Path) -> str:
 
 def upload(folder: Path, repository: str, again: str) -> None:
     """`again` is how to retry."""
-    files = sorted(path for path in folder.iterdir() if MODEL_FILES.fullmatch(path.name))
+    files = sorted(
+        {*(path for path in folder.iterdir() if MODEL_FILES.fullmatch(path.name)), *_own_code(folder)}
+    )
     additions = [CommitOperationAdd(path.name, _without_local_paths(path)) for path in files]
+    api, names = HfApi(), [path.name for path in files]
     with _asking(f"the upload to {repository} failed", f"The model is safe in {folder}. {again}"):
-        HfApi().create_commit(repository, additions, commit_message="Upload a model trained with preftune")
-    say("uploaded", f"{', '.join(path.name for path in files)} to {repository}")
+        stale = [
+            name for name in api.list_repo_files(repository) if _LOADED.fullmatch(name) and name not in names
+        ]
+        operations: list[Any] = [*additions, *map(CommitOperationDelete, stale)]
+        api.create_commit(repository, operations, commit_message="Upload a model trained with preftune")
+    say("uploaded", f"{', '.join(names)} to {repository}")
+    if stale:
+        say(
+            "note",
+            f"removed an earlier model's {', '.join(stale)} there; its history keeps them",
+        )
+
+
+def _own_code(folder: Path) -> set[Path]:
+    """The modules that its settings name, and what those import. Other Python files may be the user's."""
+    settings = [json.loads(path.read_bytes()) for name in _NAMING_CODE if (path := folder / name).exists()]
+    named = re.findall(r'"(\w+)\.\w+"', json.dumps([own.get("auto_map") for own in settings]))
+    modules = {path for name in named if (path := folder / f"{name}.py").exists()}
+    return modules | {Path(name) for path in modules for name in get_relative_import_files(path)}
 
 
 def _without_local_paths(path: Path) -> Path | bytes:
