@@ -61,7 +61,7 @@ def serve_a_pipeline(folder: str, port: int) -> None:
 
     @app.post("/score")
     async def score(body: dict) -> dict:
-        """One text at a time, which on a CPU is no slower than a batch."""
+        """One text at a time, which on a CPU is about as fast as a batch of eight."""
         return {
             "scores": [
                 own["score"] for own in pipeline([body["prompt"] + text for text in body["completions"]])

@@ -1,15 +1,15 @@
 """That the benchmarks run and count rightly. Nothing here depends on a time."""
 
-import subprocess
 import sys
+from importlib import import_module
 
 import pytest
 import torch
 import transformers
 
-from benchmarks import floor, gpu, rows, run
+from benchmarks import floor, gpu, rows, run, sides
 from benchmarks.jobs import JOBS
-from benchmarks.sides import HERE, Failed
+from benchmarks.sides import Failed
 
 
 @pytest.mark.real
@@ -64,8 +64,18 @@ def test_the_random_models_are_of_real_size(name, billions):
     assert model.num_parameters() / 1e9 == pytest.approx(billions, abs=0.035)
 
 
-def test_the_gpu_benchmark_can_be_rehearsed():
-    arguments = ["-m", "benchmarks.gpu", "qlora", "--rehearse", "--repeats=1", "--peer_env=nowhere"]
-    done = subprocess.run([sys.executable, *arguments], cwd=HERE.parent, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    assert done.stdout.count("pairs/s") == 2
+def test_the_gpu_benchmark_can_be_rehearsed(monkeypatch, capsys):
+    def perform(python, script, task):
+        """Only the timed side gets a process of its own, since each takes seconds to start."""
+        if script == "ours" and "torch_compile" in task["settings"]:
+            return sides.perform(python, script, task)
+        arguments = {name: value for name, value in task.items() if name not in ("action", "gpu_cap_gb")}
+        return getattr(import_module(f"benchmarks.{script}"), task["action"])(**arguments, folder="run") | {
+            "peak_gb": 0
+        }
+
+    monkeypatch.setattr(gpu, "perform", perform)
+    monkeypatch.setattr(sys, "argv", ["gpu", "qlora", "--rehearse", "--repeats=1", "--peer_env=nowhere"])
+    with pytest.raises(SystemExit) as ended:
+        gpu.main()
+    assert (ended.value.code, capsys.readouterr().out.count("pairs/s")) == (False, 2)

@@ -23,7 +23,7 @@ ASKED = {"prompt": "The kettle is", "completions": TEXTS}
 
 
 @contextmanager
-def serving(scorer, key=None, **options):
+def serving(scorer, key="", **options):
     app = make_app(scorer, ServeOptions(model="loaded", **options), key)
     server = uvicorn.Server(uvicorn.Config(app, log_level="error"))
     with socket.create_server(("127.0.0.1", 0)) as listener:
@@ -98,6 +98,8 @@ def test_mistakes_get_a_clear_status_and_it_goes_on_serving(scorer):
             (b"[" * 1500, 422, "Invalid JSON"),
             (json.dumps({"prompt": "Hi"}), 422, "completions: Field required"),
             (json.dumps(ASKED | {"completions": "one"}), 422, "completions: "),
+            (json.dumps({"prompt": tiny.turns("Hi"), "completions": [[]]}), 422, "has no message"),
+            (json.dumps({"prompt": {"x" * 300: "Hi"}, "completions": ["a"]}), 422, "name is over"),
             (json.dumps(ASKED | {"temperature": 1}), 422, "temperature: "),
             (json.dumps(ASKED | {"completions": TEXTS * 2}), 413, "at most 3"),
             (iter([b" " * 1500] * 2), 413, "over 2,000 bytes"),
@@ -114,7 +116,7 @@ def test_mistakes_get_a_clear_status_and_it_goes_on_serving(scorer):
 
 @pytest.mark.parametrize("family", ["llama", "bert"])
 def test_its_url_is_a_reward_like_the_folder(train, model_of, monkeypatch, tmp_path, family):
-    folder = model_of(family, outputs=1)
+    folder = train("reward", model_of(family), max_steps=1).output_dir
     policy = tiny.save_model(tmp_path / "chat", "llama", tiny.chat_tokenizer())
     asked = {
         "model": policy,
@@ -122,6 +124,7 @@ def test_its_url_is_a_reward_like_the_folder(train, model_of, monkeypatch, tmp_p
         "num_samples": 3,
         "keep_all": True,
         "max_new_tokens": 4,
+        "prompt_template": "Be brief: {prompt}",
     }
     with serving(preftune.load(folder), "secret", max_completions=2) as client:
         url = str(client.base_url)
@@ -140,6 +143,25 @@ def test_its_url_is_a_reward_like_the_folder(train, model_of, monkeypatch, tmp_p
     assert len(compared["trained_against"]) == 1
     with pytest.raises(PreftuneError, match="no preftune server answers"):
         preftune.generate(**asked, reward_model=url)
+
+
+def test_a_served_judge_rewards_and_evaluates_as_the_local_one(train, model_of):
+    folder = train("judge", model_of("t5"), max_steps=1).output_dir
+    settings = {
+        "eval_data": tiny.HELD_OUT[:2],
+        "max_new_tokens": 2,
+        "max_steps": 1,
+        "num_generations": 3,
+        "learning_rate": 0.1,
+    }
+    with serving(preftune.load(folder)) as client:
+        remote, local = (
+            train("grpo", model_of("llama"), tiny.POLITE[:2], **settings, **reward).summary["eval"]["after"][
+                "reward"
+            ]
+            for reward in ({"reward_model": str(client.base_url)}, {"judge": folder})
+        )
+    assert remote == pytest.approx(local, abs=1e-4)
 
 
 def serve(arguments):

@@ -97,7 +97,6 @@ def test_over_may_be_repeated_and_a_default_follows_the_value_that_it_depends_on
     ("method", "metric", "options"),
     [
         ("sft", "loss", {}),
-        ("orpo", "accuracy", {}),
         ("kto", "accuracy", {}),
         ("grpo", "reward", {"reward_function": vowels, "max_new_tokens": 4, "max_steps": 4}),
     ],

@@ -20,7 +20,10 @@ ROPE = {"rope_type": "linear", "factor": 2.0, "rope_theta": 500.0}
 GEMMA_ROPE = {"full_attention": ROPE, "sliding_attention": {"rope_type": "default", "rope_theta": 70.0}}
 
 
-@pytest.mark.parametrize(("family", "rope"), [("llama", ROPE), ("gemma3_text", GEMMA_ROPE)])
+@pytest.mark.parametrize(
+    ("family", "rope"),
+    [("llama", ROPE), ("gemma3_text", GEMMA_ROPE), ("gpt_neox", ROPE | {"partial_rotary_factor": 0.5})],
+)
 def test_the_older_keys_alone_give_the_same_settings(train, family, rope):
     start = tiny.save_model("start", family, tiny.chat_tokenizer(), rope_parameters=rope)
     folder = train("sft", start, max_steps=1).output_dir
@@ -156,3 +159,9 @@ def test_gguf_is_made_by_llama_cpps_programs_which_are_looked_for_first(model_of
     program("convert_hf_to_gguf.py", "sys.exit('Model Tiny is not supported')")
     with pytest.raises(PreftuneError, match=r"Tiny is not supported\s+The model is safe in failed"):
         preftune.export(**asked | {"output_dir": "failed"})
+
+
+@pytest.mark.parametrize(("family", "tied"), [("t5", True), ("flan-t5", False)])
+def test_a_t5_says_whether_its_head_is_tied(train, model_of, family, tied):
+    folder = train("sft", model_of(family), max_steps=1).output_dir
+    assert json.loads((folder / "config.json").read_text())["tie_word_embeddings"] == tied

@@ -73,6 +73,7 @@ LANGUAGES = ["eng_Latn", "deu_Latn", "fra_Latn"]
 UNCOVERED = {
     "pegasus": _BART,
     "opt": {"hidden_size": 32, "ffn_dim": 48, "num_attention_heads": 4, "word_embed_proj_dim": 32},
+    "gpt_neox": _BERT,
 }
 
 

@@ -47,6 +47,14 @@ def test_an_encoder_that_was_trained_on_messages_gets_strings_as_turns(train, mo
     )
     loaded = preftune.load(".").score("Name a colour.", ["Blue."])
     assert [as_messages, as_strings, *loaded] == pytest.approx([printed] * 3, abs=1e-5)
+    assert preftune.load(".", chat_template="none").score("Name a colour.", ["Blue."]) != pytest.approx(
+        loaded
+    )
+
+
+def test_the_card_has_the_prompt_template(train, model_of, printed_by_card):
+    printed = printed_by_card(train("reward", model_of("bert"), prompt_template="Of {prompt}:", max_steps=1))
+    assert preftune.load(".").score("The kettle is", [" hot."]) == pytest.approx([float(printed)], abs=1e-5)
 
 
 @pytest.mark.parametrize(("family", "start"), [("flan-t5", "<pad>"), ("m2m_100", "</s>deu_Latn")])

@@ -141,7 +141,7 @@ def together(request, model_of, alone, tmp_path_factory):
             options | {"copy_of": str(alone / case), "resume": True, "use_cpu": not gpu},
         )
         runs[f"{case}-resumed"] = method, options | {"copy_of": case, "resume": True}
-    for method in ONLINE:
+    for method in ONLINE if name == "ddp" else ():
         runs[f"{method}-toy"] = (
             method,
             TOY | {"model": model_of("llama"), "data": ROWS * (3 if method == "ppo" else 1)},
@@ -229,6 +229,8 @@ def test_checkpoints_go_between_one_process_and_two(together, alone, model_of, c
 
 @pytest.mark.parametrize("method", ONLINE)
 def test_the_toy_reward_is_learnt(together, method):
+    if together[0] != "ddp":
+        pytest.skip("the other engines give the same numbers, which is tested above")
     rewards = [line["reward"] for line in tiny.read_rows(together[1] / f"{method}-toy/metrics.jsonl")]
     assert fmean(rewards[-3:]) > 2 * fmean(rewards[:2])
 

@@ -145,3 +145,13 @@ def test_a_models_own_code_goes_with_it_and_the_users_does_not(hub, run, model_o
     Path("run/rewards.py").write_text("SECRET = 1")
     run("sft", "run", model=start, trust_remote_code=True, push_to_hub=True)
     assert {name for name in hub.files if name.endswith(".py")} == {"own.py", "base.py"}
+
+
+def test_an_adapters_own_base_is_not_removed(hub, run, model_of):
+    shutil.copytree(model_of("llama"), "me/base")
+    folder = run("sft", "run", model="me/base", use_peft=True).output_dir
+    config = json.loads((folder / "adapter_config.json").read_text()) | {"base_model_name_or_path": "me/base"}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    hub.files = {"model.safetensors": b"", "config.json": b""}
+    uploading.upload(folder, "me/base", "")
+    assert {"model.safetensors", "config.json", "adapter_model.safetensors"} <= hub.files.keys()

@@ -51,6 +51,8 @@ def main(options: ChatOptions) -> dict[str, Any]:
         {"model": options} if options.baseline is None else {"baseline": _baseline(options), "model": options}
     )
     sides = [_load(role, own) for role, own in models.items()]
+    if options.baseline == START:
+        sides[0].policy.columns = sides[1].policy.columns
     if options.prompt is None:
         say("chat", "type a question; /reset starts again, and /exit or Ctrl-D ends")
         for side in sides:
@@ -80,7 +82,7 @@ def _baseline(options: ChatOptions) -> ChatOptions:
     recipe = History.read(folder).options if folder else {}
     if not recipe.get("model"):
         raise PreftuneError("--model is not a run that names its start.", "Name a model in --baseline.")
-    names = ("model_revision", "base_model", *OPTIONS_OF_THE_INPUTS)
+    names = ("model_revision", "base_model", "src_lang", "tgt_lang", "language_codes", *OPTIONS_OF_THE_INPUTS)
     as_in_the_run: dict[str, Any] = {name: recipe.get(name) for name in names if getattr(own, name) is None}
     return replace(own, model=recipe["model"], **as_in_the_run)
 

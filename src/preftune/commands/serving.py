@@ -8,7 +8,7 @@ from contextlib import ExitStack, suppress
 from importlib.util import find_spec
 from ipaddress import ip_address
 
-from preftune.config.serving import API_KEY, ServeOptions
+from preftune.config.serving import API_KEY, ServeOptions, api_key
 from preftune.console import say
 from preftune.errors import PreftuneError
 
@@ -32,7 +32,7 @@ def main(options: ServeOptions) -> None:
                 f"{spec.info.name} is a policy, and serve is for reward models and judges.",
                 "Serve it with vLLM, or see `preftune export --to ollama`.",
             )
-        key, (host, port, *_) = os.environ.get(API_KEY), listener.getsockname()
+        key, (host, port, *_) = api_key(), listener.getsockname()
         app = make_app(LoadedScorer(spec, options), options, key)
         if not key and not ip_address(host).is_loopback:
             say("warning", f"anyone who can reach {host} can use the model.\nSet {API_KEY} to require a key.")

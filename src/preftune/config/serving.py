@@ -1,5 +1,6 @@
 """Options of what keeps a model loaded: `preftune.load`, `serve` and `chat`."""
 
+import os
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -11,6 +12,10 @@ from preftune.config.schema import About, ModelSource
 API_KEY = "PREFTUNE_API_KEY"
 """The variable that holds the key, for the server and for its clients."""
 START = "start"
+
+
+def api_key() -> str:
+    return os.environ.get(API_KEY, "").strip()
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -16,6 +16,7 @@ from preftune.data.examples import Demonstration, Example, Pair, Row, Text, as_c
 from preftune.data.layouts.columns import Columns
 from preftune.data.messages import read_text, with_system_prompt
 from preftune.data.processors.prompts import require_room
+from preftune.data.tools import read_tools
 from preftune.data.trees import Item
 from preftune.errors import BadRow, PreftuneError
 from preftune.evaluation.evaluator import spec_of
@@ -30,6 +31,7 @@ Prompt = str | Sequence[Mapping[str, Any]] | Mapping[str, Any] | Example
 """A string, a list of messages, or the columns from which the model's prompts are made."""
 
 _DEFAULT_BUDGET = 512
+_LONGEST_NAME = 200
 _TRUNCATIONS = {"prompt_cut", "answer_cut"}
 
 
@@ -52,25 +54,30 @@ class Loaded:
     def model(self) -> Any:
         return self._scorer.model
 
-    def _example(self, prompt: Prompt) -> Example:
-        """With the template and the prefix of its training."""
+    def _example(self, prompt: Prompt, *, as_given: bool = False) -> Example:
+        """With the template and the prefix of its training, unless it has them already."""
         if isinstance(prompt, Example):
             return prompt
-        columns, needed = self.columns, set(self.columns.prompt_columns)
+        columns = Columns() if as_given else self.columns
         if isinstance(prompt, Mapping) and "role" not in prompt:
-            row = Row(dict(prompt), "the prompt")
-            if columns.prompt(row) is None and "prompt" not in prompt:
-                raise BadRow("the columns have no prompt.", "Add one named prompt")
-        elif columns.only_column:
-            row = Row({columns.only_column: prompt}, "the prompt")
-        elif needed:
-            names = sorted(needed | (set() if columns.prompt_template else {columns.column_of("prompt")}))
+            values = dict(prompt)
+        elif columns.makes_prompt and not columns.only_column:
+            names = {
+                *columns.prompt_columns,
+                *([] if columns.prompt_template else [columns.column_of("prompt")]),
+            }
             raise BadRow(
-                f"this model's prompts are made of the columns {quote(names)}.", "Pass a dict of them"
+                f"this model's prompts are made of the columns {quote(sorted(names))}.", "Pass a dict of them"
             )
         else:
-            return _as_given(prompt)
-        return columns.remade(Example(row=row, prompt=""))
+            values = {columns.only_column or "prompt": prompt}
+        if any(len(str(name)) > _LONGEST_NAME for name in values):  # names are cached
+            raise BadRow(f"a column's name is over {_LONGEST_NAME} characters long.", "Shorten it")
+        row = Row(values, "the prompt")
+        if values.get("prompt") is None and columns.prompt(row) is None:
+            raise BadRow("there is no prompt.", "Give one")
+        given, tools = read_text("prompt", values.get("prompt") or ""), read_tools(values.get("tools"))
+        return columns.remade(Example(row=row, prompt=given, tools=tools))
 
     def _encode(self, example: Example, budget: int = 0) -> tuple[Item, bool]:
         """And whether it had to be truncated."""
@@ -113,10 +120,9 @@ class LoadedScorer(Loaded):
             return self.score_together([self.prepare(prompt, completions)])[0]
 
     def prepare(self, prompt: Prompt, completions: Sequence[Any], *, as_given: bool = False) -> ScoreRequest:
-        """`as_given`, the prompt has its template and prefix already."""
         if isinstance(completions, str | Mapping):
             raise BadRow("completions is not a list.", "Put it in one")
-        example = _as_given(prompt) if as_given else self._example(prompt)
+        example = self._example(prompt, as_given=as_given)
         texts = [self._in_its_form(example.prompt, own, place) for place, own in enumerate(completions)]
         examples: Sequence[Example]
         if self.spec.role == "reward":
@@ -144,6 +150,8 @@ class LoadedScorer(Loaded):
 
     def _in_its_form(self, prompt: Text, completion: Any, place: int) -> Text:
         text = read_text(f"completions[{place}]", completion)
+        if text == []:
+            raise BadRow(f"completions[{place}] has no message.", "Give it one")
         if isinstance(prompt, str) and not isinstance(text, str):
             raise BadRow(
                 f"completions[{place}] is messages, but the prompt is text.", "Give both as messages"
@@ -205,11 +213,7 @@ class LoadedPolicy(Loaded):
 
     @property
     def holds_conversations(self) -> bool:
-        return self.spec.processor.templates_strings or self.spec.processor.config.trained_on_messages
-
-
-def _as_given(prompt: Prompt) -> Example:
-    return Example(row=Row({}, "the prompt"), prompt=read_text("prompt", prompt))
+        return self.spec.processor.templates_strings or self.spec.processor.config.labels_strings
 
 
 def _mean_chances(completions: int, chances: Iterator[float]) -> list[float]:

@@ -26,6 +26,7 @@ from preftune.models.scoring.choice import load_scorer
 from preftune.models.scoring.scorer import score_trees
 from preftune.naming import short_name
 from preftune.rewards.combined import RewardContext, RewardSource, Values
+from preftune.rewards.prompts import AsTrained
 from preftune.rewards.remote import RemoteReward, is_a_url
 
 _SHARED = ("dtype", "bf16", "fp16", "use_cpu", "fast_path", "max_batch_tokens", "trust_remote_code")
@@ -46,8 +47,8 @@ class ModelReward(RewardSource):
         self.processor = spec.processor
         self._scorer = load_scorer(info, spec, own)
         self.fingerprint = fingerprint(self._scorer.model)
-        self._own = info.record.columns if info.record and info.record.columns != columns else None
-        self._opened = columns.opened_by(options.prompt_tokens)
+        trained = info.record.columns if info.record else None
+        self._as_trained = AsTrained(self.name, trained, columns, options.prompt_tokens)
         self._noted: Counter[str] = Counter()
 
     @property
@@ -77,19 +78,6 @@ class ModelReward(RewardSource):
                 "Try --dtype float32.",
             )
         return scores
-
-    def _as_trained(self, example: Example) -> Example:
-        """With the prompt that its own columns, template and prefixes make of the row."""
-        own = self._own
-        if own is None:
-            return example
-        try:
-            return own.remade(example, self._opened)
-        except BadRow as error:
-            raise RewardFailed(
-                f"{example.row.where}: {error.problem} {self.name} was trained so: {own}.",
-                "Give the data the columns that it was trained on.",
-            ) from None
 
     def _encode(self, example: Example) -> Item:
         notes: set[str] = set()
@@ -128,7 +116,9 @@ def _completed(example: Example, completion: str) -> Demonstration:
 def model_rewards(options: RewardOptions, columns: Columns) -> list[RewardSource]:
     """In the order in which they are named."""
     models = listed(options.reward_model)
-    remote = {model: RemoteReward(model, columns) for model in models if is_a_url(model)}
+    remote = {
+        model: RemoteReward(model, columns, options.prompt_tokens) for model in models if is_a_url(model)
+    }
     infos = [locate(model, None, options.trust_remote_code) for model in models if not is_a_url(model)]
     for info in infos:
         if info.role == "judge":

@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Annotated, Any, TypeVar
 
 from fastapi import Depends, FastAPI, Header, HTTPException, Request
-from pydantic import BaseModel, ConfigDict, PositiveInt, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError
 from starlette.requests import ClientDisconnect
 
 from preftune.config.serving import API_KEY, ServeOptions
@@ -20,11 +20,13 @@ from preftune.models.loading.weights import fingerprint
 from preftune.naming import short_name
 
 Body = TypeVar("Body", bound=BaseModel)
-Messages = list[dict[str, Any]]
+Messages = Annotated[list[dict[str, Any]], Field(fail_fast=True)]
+"""Here and below: millions of wrong entries would otherwise make as many errors."""
 
 _COMPLETIONS_AT_A_TIME = 128
 _MOST_FOR_A_JUDGE = 16
 """It is asked about every two of them."""
+_COPIES_OF_THE_LARGEST = 4
 _CLIENT_LEFT = 499
 
 
@@ -32,7 +34,7 @@ class ScoreBody(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
     prompt: str | Messages | dict[str, Any]
-    completions: list[str | Messages]
+    completions: Annotated[list[str | Messages], Field(fail_fast=True)]
     as_given: bool = False
     """The prompt has the model's template and prefix already."""
 
@@ -41,7 +43,7 @@ class RerankBody(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
     query: str
-    documents: list[str]
+    documents: Annotated[list[str], Field(fail_fast=True)]
     top_n: PositiveInt | None = None
     return_documents: bool = True
     model: str | None = None
@@ -55,7 +57,7 @@ class _Job:
     result: asyncio.Future[dict[str, Any] | HTTPException] = field(default_factory=asyncio.Future)
 
 
-def make_app(scorer: LoadedScorer, options: ServeOptions, key: str | None) -> FastAPI:
+def make_app(scorer: LoadedScorer, options: ServeOptions, key: str) -> FastAPI:
     queue: asyncio.Queue[_Job] = asyncio.Queue(options.max_queue)
     most = (
         min(options.max_completions, _MOST_FOR_A_JUDGE)
@@ -67,7 +69,8 @@ def make_app(scorer: LoadedScorer, options: ServeOptions, key: str | None) -> Fa
         "role": scorer.spec.role,
         "fingerprint": fingerprint(scorer.model),
         "max_length": scorer.spec.processor.config.max_length,
-        "columns": asdict(scorer.columns),
+        "columns": asdict(scorer.columns) if scorer.spec.info.record else None,
+        "language_columns": scorer.spec.processor.config.language_columns,
         "joins_strings": scorer.spec.processor.continues(""),
         "max_completions": most,
         "max_request_bytes": options.max_request_bytes,
@@ -88,6 +91,10 @@ def make_app(scorer: LoadedScorer, options: ServeOptions, key: str | None) -> Fa
     async def scored(request: Request, body: ScoreBody) -> dict[str, Any]:
         if (size := len(body.completions)) > most:
             raise HTTPException(413, f"There are {size:,} completions. Send at most {most:,} at a time.")
+        # The prompt is tokenised with each completion, or for a judge with each two in both orders.
+        copies = size * (size - 1) if scorer.spec.role == "judge" else size
+        if len(str(body.prompt)) * copies > _COPIES_OF_THE_LARGEST * options.max_request_bytes:
+            raise HTTPException(413, "The prompt is too long for so many completions. Send fewer at a time.")
         if queue.full():
             raise HTTPException(429, "The queue is full. Try again shortly.", {"Retry-After": "1"})
         queue.put_nowait(job := _Job(request, body))

@@ -39,6 +39,10 @@ class ProcessorConfig:
     """For an encoder or an encoder-decoder, which reads turns under role labels. It gets strings so too."""
 
     @property
+    def labels_strings(self) -> bool:
+        return self.trained_on_messages and self.strings_as_turns
+
+    @property
     def language_columns(self) -> list[str]:
         return [name for code in (self.src_lang, self.tgt_lang) for name in Form.of(code or "").names]
 
@@ -119,7 +123,7 @@ class Processor(ABC):
         return Tree(tree.prefix, (completion[: self.config.max_length - len(tree.prefix)],))
 
     def _either(self, example: Example, budget: int, notes: set[str], spelling: SpellingCheck) -> Item:
-        given = transcripts.as_turns(example) if self.config.trained_on_messages else example
+        given = transcripts.as_turns(example) if self.config.labels_strings else example
         short = clipped(given, self.config.max_length, notes)
         if budget:
             return Item(example, self._prompt(short, budget, notes, spelling))

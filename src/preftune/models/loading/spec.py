@@ -45,8 +45,8 @@ def make_spec(
 ) -> ModelSpec:
     tokenizer = tokens.load_tokenizer(info, options.tokenizer)
     config = _with_languages(_processor_config(info, role, options), tokenizer)
-    if training and forms == {list} and info.family != "decoder" and role != "judge":
-        config = replace(config, trained_on_messages=True)
+    if training and len(forms) == 1 and info.family != "decoder" and role != "judge":
+        config = replace(config, trained_on_messages=list in forms)
     declared = tokens.declared_end_ids(info, tokenizer)
     template_ids: list[int] = []
     turn_ends: list[int] = []

@@ -7,6 +7,7 @@ from typing import Any
 import yaml
 
 from preftune.console import count
+from preftune.data.layouts.columns import Columns
 from preftune.data.processors.base import ProcessorConfig
 from preftune.data.processors.framing import language_tokens
 from preftune.data.processors.judging import JudgeProcessor
@@ -16,11 +17,14 @@ from preftune.methods import METHODS
 from preftune.methods.base import BaseMethod
 from preftune.models.loading.spec import ModelSpec
 from preftune.naming import short_name
+from preftune.placeholders import Form
 
 _EXAMPLE = {"prompt": "Name a colour.", "a": "Blue.", "b": "No."}
 
 
-def model_card(method: BaseMethod, spec: ModelSpec, summary: dict[str, Any], *, adapter: bool) -> str:
+def model_card(
+    method: BaseMethod, spec: ModelSpec, summary: dict[str, Any], columns: Columns, *, adapter: bool
+) -> str:
     info, kind_of_base = spec.info, spec.quantization
     base = short_name(info.name, "model") if Path(info.name).exists() else info.name
     kind = "reward model" if method.role == "reward" else method.role
@@ -37,7 +41,7 @@ def model_card(method: BaseMethod, spec: ModelSpec, summary: dict[str, Any], *, 
             if summary["eval"]
             else []
         ),
-        *_use(spec, adapter=adapter),
+        *_use(spec, columns, adapter=adapter),
     ]
     return "\n\n".join(sections) + "\n"
 
@@ -59,7 +63,7 @@ def exported_card(spec: ModelSpec, base_weights: str) -> str:
         ),
         *([merging] if info.adapter else []),
         *([results[0]] if results else []),
-        *_use(spec, adapter=False),
+        *_use(spec, info.record.columns if info.record else Columns(), adapter=False),
     ]
     return "\n\n".join(sections) + "\n"
 
@@ -81,15 +85,15 @@ def _header(spec: ModelSpec, methods: list[str], base: str, *, adapter: bool) ->
     return f"---\n{yaml.safe_dump(header, sort_keys=False)}---"
 
 
-def _use(spec: ModelSpec, *, adapter: bool) -> list[str]:
+def _use(spec: ModelSpec, columns: Columns, *, adapter: bool) -> list[str]:
     return [
         "## Use",
-        f"```python\n{_usage(spec, adapter)}\n```",
+        f"```python\n{_usage(spec, columns, adapter)}\n```",
         "`preftune.json` says how its inputs are made: length limits, templates, prefixes and languages.",
     ]
 
 
-def _usage(spec: ModelSpec, adapter: bool) -> str:
+def _usage(spec: ModelSpec, columns: Columns, adapter: bool) -> str:
     """Code that loads and calls the model without preftune."""
     reward = spec.role == "reward"
     loader = ("AutoPeftModelFor" if adapter else "AutoModelFor") + spec.info.auto_class(spec.role)
@@ -111,11 +115,11 @@ def _usage(spec: ModelSpec, adapter: bool) -> str:
         lines.append(f"tokenizer.src_lang = {source!r}")
         forced = [languages[target]]
     if isinstance(spec.processor, JudgeProcessor):
-        return "\n".join([*lines, *_verdict(spec.processor, forced)])
+        return "\n".join([*lines, *_verdict(spec.processor, columns, forced)])
     language = "".join(f", forced_bos_token_id={index}" for index in forced)
     completion = f"tokenizer.decode(model.generate(**inputs, max_new_tokens=8{language})[0])"
     result = "model(**inputs).logits.item()" if reward else completion
-    return "\n".join([*lines, f"inputs = {_inputs(spec)}", f"print({result})"])
+    return "\n".join([*lines, f"inputs = {_inputs(spec, columns)}", f"print({result})"])
 
 
 def _languages(config: ProcessorConfig, known: dict[str, int]) -> list[str]:
@@ -128,22 +132,32 @@ def _languages(config: ProcessorConfig, known: dict[str, int]) -> list[str]:
     ]
 
 
-def _inputs(spec: ModelSpec) -> str:
+def _made(columns: Columns, question: str) -> str:
+    """With the first prefix, and the question in each place of the template."""
+    form = Form.of(columns.prompt_template or "{prompt}")
+    return next(iter(columns.prefixes.values()), "") + form.fill(lambda _: question)
+
+
+def _inputs(spec: ModelSpec, columns: Columns) -> str:
     policy, config = spec.role == "policy", spec.processor.config
-    messages = [{"role": "user", "content": "Name a colour."}, {"role": "assistant", "content": "Blue."}]
+    messages = [
+        {"role": "user", "content": _made(columns, "Name a colour.")},
+        {"role": "assistant", "content": "Blue."},
+    ]
     if not spec.processor.templates_strings:
-        parts = ("The kettle is", " hot.")
-        parts = to_transcript(messages[:1], messages[1:]) if config.trained_on_messages else parts
+        parts = (_made(columns, "The kettle is"), " hot.")
+        parts = to_transcript(messages[:1], messages[1:]) if config.labels_strings else parts
         return f"tokenizer({parts[0] if policy else ''.join(parts)!r}, return_tensors='pt')"
     variables = config.chat_template_kwargs | ({"add_generation_prompt": True} if policy else {})
     arguments = "".join(f", {name}={value!r}" for name, value in variables.items())
     return f"tokenizer.apply_chat_template({messages[: 1 if policy else 2]}{arguments}, return_tensors='pt')"
 
 
-def _verdict(processor: JudgeProcessor, language: list[int]) -> list[str]:
+def _verdict(processor: JudgeProcessor, columns: Columns, language: list[int]) -> list[str]:
+    texts = _EXAMPLE | {"prompt": _made(columns, _EXAMPLE["prompt"])}
     special = ", add_special_tokens=False" if processor.templates_strings else ""
     lines = [
-        f"question = {processor.form.fill(_EXAMPLE.__getitem__)!r}",
+        f"question = {processor.form.fill(texts.__getitem__)!r}",
         f"ids = tokenizer(question{special}, return_tensors='pt').input_ids",
     ]
     if lead := processor.decoder_input(language or processor.vocabulary.opening):

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from preftune.config.inference import ExportOptions
-from preftune.console import say
+from preftune.console import quote, say
 from preftune.data.examples import Demonstration, Labelled, Pair
 from preftune.data.splits.choosing import inference_split
 from preftune.data.splits.split import Split
@@ -49,6 +49,15 @@ def export(options: ExportOptions, target: Path) -> tuple[dict[str, Any], ModelS
         )
     if options.to != "folder" and info.record and info.record.columns.makes_prompt:
         say("warning", f"its clients will have to make prompts as in training: {info.record.columns}")
+    if (
+        options.to != "ollama"
+        and spec.role == "policy"
+        and (variables := spec.processor.config.chat_template_kwargs)
+    ):
+        say(
+            "warning",
+            f"its clients will have to pass the chat_template_kwargs of its training: {quote(variables)}",
+        )
     if options.merge_into and not spec.quantization:
         raise PreftuneError(
             f"--merge_into is given, but {info.name} was not trained quantised.", "Remove it."

@@ -77,7 +77,9 @@ class Saver:
         summary |= verdict.as_dict() | {"warnings": warnings}
         report, adapter = place_for_report(folder), self.model is not unwrap(self.model)
         texts = {
-            "README.md": model_card(method, self.spec, summary | {"verdict": verdict.text}, adapter=adapter),
+            "README.md": model_card(
+                method, self.spec, summary | {"verdict": verdict.text}, self.record.columns, adapter=adapter
+            ),
             report.name: page_of([history], []),
             SUMMARY_FILE: json.dumps(summary, indent=2) + "\n",
         }
@@ -125,7 +127,7 @@ class Saver:
         with _generation_settings_saved_apart(unwrap(model), folder), quiet_libraries():
             model.save_pretrained(folder, **options)
         self.spec.tokenizer.save_pretrained(folder)
-        make_portable(folder, self.spec.tokenizer.chat_template)
+        make_portable(folder, unwrap(model), self.spec.tokenizer.chat_template)
 
 
 @contextmanager

@@ -47,6 +47,7 @@ def upload(folder: Path, repository: str, again: str) -> None:
         stale = [
             name for name in api.list_repo_files(repository) if _LOADED.fullmatch(name) and name not in names
         ]
+        stale = [] if _is_the_base(repository, folder) else stale
         operations: list[Any] = [*additions, *map(CommitOperationDelete, stale)]
         api.create_commit(repository, operations, commit_message="Upload a model trained with preftune")
     say("uploaded", f"{', '.join(names)} to {repository}")
@@ -55,6 +56,13 @@ def upload(folder: Path, repository: str, again: str) -> None:
             "note",
             f"removed an earlier model's {', '.join(stale)} there; its history keeps them",
         )
+
+
+def _is_the_base(repository: str, folder: Path) -> bool:
+    """An adapter that is uploaded beside its own base still needs those files."""
+    config = folder / "adapter_config.json"
+    base = json.loads(config.read_bytes()).get("base_model_name_or_path") if config.exists() else None
+    return str(base).lower() == repository.lower()
 
 
 def _own_code(folder: Path) -> set[Path]:
