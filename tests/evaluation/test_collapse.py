@@ -31,7 +31,7 @@ def collapse(own, baselines, references=()):
 @pytest.mark.parametrize("name", FAULTY)
 def test_each_fault_is_found_and_vetoes_a_win(name):
     metrics = collapse(samples(*FAULTY[name]), samples(SOUND), samples(SOUND))
-    assert metrics["collapse"] == [name]
+    assert set(metrics["collapse"]) - {"identical"} == {name}
     verdict = verdicts.on_comparison(metrics | {"win_rate": 1, "interval": [0.8, 1], "prompts": 20})
     assert verdict.outcome == ("no difference shown" if name in ("unfinished", "other_language") else "worse")
 
@@ -47,3 +47,12 @@ def test_it_is_no_collapse_if_the_start_had_it_or_the_data_teaches_it_or_it_is_r
 
 def test_closing_brackets_are_no_padding():
     assert collapse(samples('{"a": {"b": [1]\n  }\n}\n```\n'), samples(SOUND))["padded"] == 0
+
+
+def test_one_answer_to_everything_is_a_collapse_unless_the_data_has_it():
+    varied = [own for n in range(20) for own in samples(f"{SOUND} {n}", times=1)]
+    same = samples("I do not care.")
+    assert collapse(same, varied, varied)["collapse"] == ["identical"]
+    assert (
+        collapse(same, varied, varied[1:] + same[:1])["collapse"] == collapse(same, varied)["collapse"] == []
+    )

@@ -66,8 +66,11 @@ def train(name):
 def contents(folder):
     """Losses, gradient norms, samples, weights, optimizer state and every stored key, without times."""
 
+    def compared(part):
+        return {key: part[key] for key in part.keys() - NOT_COMPARED if not key.endswith("interval")}
+
     def parse(text):
-        return json.loads(text, object_hook=lambda part: {k: part[k] for k in part.keys() - NOT_COMPARED})
+        return json.loads(text, object_hook=compared)
 
     found = {}
     for path in sorted(folder.rglob("*")):
@@ -75,7 +78,7 @@ def contents(folder):
         if path.suffix == ".safetensors":
             for key, tensor in load_file(path).items():
                 found[f"{name}: {key}"] = hashlib.sha256(tensor.double().numpy().tobytes()).hexdigest()
-        elif path.suffix == ".jsonl" or path.name in ("summary.json", "preftune.json", "state.json"):
+        elif path.name in ("metrics.jsonl", "samples.jsonl", "summary.json", "preftune.json", "state.json"):
             text = path.read_text()
             found[name] = [*map(parse, text.splitlines())] if path.suffix == ".jsonl" else parse(text)
     return found

@@ -137,4 +137,6 @@ def _side_by_side(sides: list[Side], question: str, options: ChatOptions) -> lis
         return lambda text: setattr(cell, "plain", printable(text.replace("\t", "    ")))
 
     with Live(table, console=Console(), redirect_stderr=False):
-        return [side.answer(question, options, into(cell)) for side, cell in zip(sides, cells, strict=True)]
+        turns = [side.answer(question, options, into(cell)) for side, cell in zip(sides, cells, strict=True)]
+    print()
+    return turns

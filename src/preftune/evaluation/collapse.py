@@ -43,6 +43,10 @@ def describe_faults(
     faults, earlier, in_the_data = (
         [_faults(sample, languages) for sample in side] for side in (own, baselines, references)
     )
+    if references:  # without them, one answer may well be right for most prompts
+        for side, found in ((own, faults), (baselines, earlier)):
+            for place in _places_of_the_commonest(side, references):
+                found[place].add("identical")
     metrics: Metrics = {
         "n": len(own),
         "clusters": count_of(units),
@@ -69,6 +73,15 @@ def _faults(sample: Sample, languages: set[str]) -> set[str]:
         "other_language": bool(language and languages and language not in languages),
     }
     return {name for name in found if found[name]}
+
+
+def _places_of_the_commonest(samples: Sequence[Sample], references: Sequence[Sample]) -> list[int]:
+    """Of the text that is repeated most often, unless the data has it too."""
+    texts = [sample.plain.strip() for sample in samples]
+    ((commonest, times),) = Counter(texts).most_common(1)
+    if times == 1 or any(reference.plain.strip() == commonest for reference in references):
+        return []
+    return [place for place, text in enumerate(texts) if text == commonest]
 
 
 def _usual_languages(texts: Sequence[str]) -> set[str]:

@@ -22,6 +22,7 @@ from preftune.errors import BadRow, PreftuneError
 from preftune.evaluation.evaluator import spec_of
 from preftune.generation.generator import Completion, Generator, Sample, SamplingParams
 from preftune.generation.local_sampler import make_local_sampler
+from preftune.models.loading.info import quiet_libraries
 from preftune.models.loading.locating import locate_model
 from preftune.models.loading.spec import ModelSpec
 from preftune.models.scoring.choice import load_scorer
@@ -37,7 +38,8 @@ _TRUNCATIONS = {"prompt_cut", "answer_cut"}
 
 def load_model(options: LoadOptions) -> "LoadedScorer | LoadedPolicy":
     spec = spec_of(locate_model(options), options.for_the_spec())
-    return (LoadedPolicy if spec.role == "policy" else LoadedScorer)(spec, options)
+    with quiet_libraries():
+        return (LoadedPolicy if spec.role == "policy" else LoadedScorer)(spec, options)
 
 
 class Loaded:

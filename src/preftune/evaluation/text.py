@@ -39,6 +39,7 @@ FAULTS = {
     "repetitive": Fault("repetitive completions", "repeat themselves", True),
     "padded": Fault("padded completions", "end in padding", True),
     "unfinished": Fault("", "do not end within their budget", False),
+    "identical": Fault("all the same text", "are one and the same text", False),
     "other_language": Fault("in another language", "are in another language", False),
 }
 LINES = {

@@ -162,16 +162,16 @@ def loading(what: str, remedy: str = _CHECK_THE_NAME) -> Iterator[None]:
 
 @contextmanager
 def quiet_libraries() -> Iterator[None]:
-    """Under --quiet: no progress bars from transformers, and no greeting from DeepSpeed, which it imports."""
+    """Under --quiet: no progress bars from transformers, and no greetings from what it and PEFT import."""
     with ExitStack() as stack:
         if is_quiet():
             hook = transformers.logging.set_tqdm_hook(
                 lambda bar, args, kwargs: bar(*args, **kwargs | {"disable": True})
             )
             stack.callback(transformers.logging.set_tqdm_hook, hook)
-            deepspeed = logging.getLogger("DeepSpeed")
-            stack.callback(setattr, deepspeed, "disabled", deepspeed.disabled)
-            deepspeed.disabled = True
+            for logger in map(logging.getLogger, ("DeepSpeed", "bitsandbytes.backends.cpu.ops")):
+                stack.callback(setattr, logger, "disabled", logger.disabled)
+                logger.disabled = True
         yield
 
 
