@@ -88,11 +88,9 @@ def _baseline(options: ChatOptions) -> ChatOptions:
 
 
 def _load(role: str, options: ChatOptions) -> Side:
-    from preftune.evaluation.evaluator import spec_of
-    from preftune.evaluation.loaded import LoadedPolicy
-    from preftune.models.loading.locating import locate_model
+    from preftune.evaluation.loaded import LoadedPolicy, spec_to_load
 
-    spec = spec_of(locate_model(options), options.for_the_spec())
+    spec = spec_to_load(options)
     if spec.role != "policy":
         raise PreftuneError(f"{spec.info.name} scores text, and generates none.", "See `preftune score`.")
     return Side(short_name(options.model, role), LoadedPolicy(spec, options))

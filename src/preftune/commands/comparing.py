@@ -51,10 +51,10 @@ def main(options: CompareOptions) -> dict[str, Any]:
         require_column(split.rows, options.by, "--by")
     split.limit(options.max_eval_rows, seed=0, spread=True)
 
+    own_run = run if run and run.is_named_by(options.model) else None
     metrics, matches, warned = _measure(
         options, split, run if against_the_start else None, on_held_out=on_held_out
     )
-    own_run = History.of_model(options.model)
     metrics |= overlap_with(options.model, split.examples) | diagnostics.replaced_weights(warned)
     if run and on_held_out:
         metrics |= _flaws_of_the_held_out(run, metrics)

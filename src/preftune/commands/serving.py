@@ -5,28 +5,25 @@ import signal
 import socket
 import threading
 from contextlib import ExitStack, suppress
-from importlib.util import find_spec
 from ipaddress import ip_address
 
 from preftune.config.serving import API_KEY, ServeOptions, api_key
 from preftune.console import say
-from preftune.errors import PreftuneError
+from preftune.errors import PreftuneError, require_package
 
 _SECONDS_TO_FINISH = 30
 
 
 def main(options: ServeOptions) -> None:
-    if not (find_spec("fastapi") and find_spec("uvicorn")):
-        raise PreftuneError("serve needs FastAPI and uvicorn.", "Run: pip install fastapi uvicorn")
+    for package in ("fastapi", "uvicorn"):
+        require_package(package, "serve")
     with _bound(options) as listener, ExitStack() as stack:
         import uvicorn
 
-        from preftune.evaluation.evaluator import spec_of
-        from preftune.evaluation.loaded import LoadedScorer
-        from preftune.models.loading.locating import locate_model
+        from preftune.evaluation.loaded import LoadedScorer, spec_to_load
         from preftune.web.reward_server import make_app
 
-        spec = spec_of(locate_model(options), options.for_the_spec())
+        spec = spec_to_load(options)
         if spec.role == "policy":
             raise PreftuneError(
                 f"{spec.info.name} is a policy, and serve is for reward models and judges.",

@@ -38,10 +38,11 @@ class History:
 
     @classmethod
     def of_model(cls, model: object) -> Self | None:
-        """If it is a run's own folder. A checkpoint, or an object that may have been trained on, is not."""
         folder = run_folder_of(model)
-        is_the_run = folder and isinstance(model, str) and folder == Path(model).expanduser()
-        return cls.read(folder) if folder and is_the_run else None
+        return cls.read(folder) if folder and _names(model, folder) else None
+
+    def is_named_by(self, model: object) -> bool:
+        return _names(model, self.folder)
 
     @property
     def digest(self) -> str:
@@ -75,6 +76,11 @@ class History:
         start = self.before.get(name.removeprefix("eval_")) if name.startswith("eval_") else None
         points = [(0, start), *((line["step"], line.get(name)) for line in self.metrics)]
         return [(step, value) for step, value in points if isinstance(value, int | float)]
+
+
+def _names(model: object, folder: Path) -> bool:
+    """If it is the run's own folder. A checkpoint, or an object that may have been trained on, is not."""
+    return isinstance(model, str) and folder == Path(model).expanduser()
 
 
 def _lines(path: Path) -> list[dict[str, Any]]:

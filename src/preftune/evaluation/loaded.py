@@ -36,8 +36,12 @@ _LONGEST_NAME = 200
 _TRUNCATIONS = {"prompt_cut", "answer_cut"}
 
 
+def spec_to_load(options: LoadOptions) -> ModelSpec:
+    return spec_of(locate_model(options), options.for_the_spec())
+
+
 def load_model(options: LoadOptions) -> "LoadedScorer | LoadedPolicy":
-    spec = spec_of(locate_model(options), options.for_the_spec())
+    spec = spec_to_load(options)
     with quiet_libraries():
         return (LoadedPolicy if spec.role == "policy" else LoadedScorer)(spec, options)
 

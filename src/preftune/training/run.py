@@ -92,8 +92,10 @@ def make_trainer(method: BaseMethod, train: Split, held_out: Split | None, folde
         prompts = [prompt.example for prompt in (*dataset, *eval_dataset)]
         reward = load_rewards(method, run.columns, prompts, method.completions_per_prompt, run.distributed)
         return OnlineTrainer(method, run, dataset, eval_dataset, make_local_sampler, reward)
-    options, prompts = method.verdict_rewards, [item.example for item in eval_dataset]
-    scorer = load_rewards(options, run.columns, prompts, 2, run.distributed) if options else None
+    scorer = None
+    if options := method.verdict_rewards:
+        prompts = [item.example for item in eval_dataset]
+        scorer = load_rewards(options, run.columns, prompts, 2, run.distributed)
     return Trainer(method, run, dataset, eval_dataset, make_local_sampler, scorer)
 
 
