@@ -43,6 +43,15 @@ def _own_folder_on_the_cpu(request, tmp_path, monkeypatch):
         monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _one_cache_for_models_code(tmp_path_factory):
+    """A process imports that folder as a package, once, so no test can have its own."""
+    with pytest.MonkeyPatch.context() as patch:
+        folder = tmp_path_factory.mktemp("modules")
+        patch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(folder))
+        yield
+
+
 @pytest.fixture(scope="session")
 def model_of(tmp_path_factory):
     """The folder of a tiny model of a family. Shared between tests, so never to be changed."""

@@ -132,8 +132,7 @@ def test_an_earlier_models_files_are_removed_and_no_others(hub, run):
     assert "LICENSE" in hub.files
 
 
-def test_a_models_own_code_goes_with_it_and_the_users_does_not(hub, run, model_of, monkeypatch):
-    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(Path("modules").absolute()))
+def test_a_models_own_code_goes_with_it_and_the_users_does_not(hub, run, model_of):
     start = Path(shutil.copytree(model_of("llama"), "start"))
     (start / "base.py").write_text("from transformers import LlamaForCausalLM\n")
     (start / "own.py").write_text("from .base import LlamaForCausalLM\nclass Own(LlamaForCausalLM): ...\n")
