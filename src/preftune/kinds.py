@@ -21,3 +21,6 @@ Pairing = Literal["best_worst", "best_next", "all"]
 
 Metrics = dict[str, Any]
 """What was counted or measured, as it goes into JSON."""
+
+Sharding = Literal["nothing", "optimizer", "gradients", "weights"]
+"""What an engine spreads over the processes. Each includes those before it."""

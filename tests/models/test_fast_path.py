@@ -25,19 +25,23 @@ def tree(prefix, branches):
     )
 
 
+def keys_in_reach(keys, place, window):
+    at = keys.index(place)
+    return keys[max(0, at - window + 1) : at + window] if window else keys
+
+
 @given(shapes, st.none() | st.integers(1, 40), st.booleans(), st.sampled_from([None, torch.float32]))
 def test_attention_equals_a_dense_mask(shapes, window, causal, varlen_in):
-    window = window if causal else None
     packed = pack([tree(*shape) for shape in shapes], "last_token" if causal else "first_token")
     size = len(packed.ids)
     visible = torch.zeros(size, size, dtype=torch.bool)
     for own, prefix in packed.segments:
         for place in own:
             keys = [*prefix, *(key for key in own if key <= place or not causal)]
-            visible[place, keys[-window:] if window else keys] = True
+            visible[place, keys_in_reach(keys, place, window)] = True
     generator = torch.Generator().manual_seed(0)
-    query, key, value = (torch.randn(1, heads, size, 4, generator=generator) for heads in (4, 2, 2))
-    weights = (query @ key[:, [0, 0, 1, 1]].mT / 2).masked_fill(~visible, -torch.inf).softmax(-1)
+    query, key, value = (torch.randn(1, heads, size, 8, generator=generator) for heads in (4, 2, 2))
+    weights = (query @ key[:, [0, 0, 1, 1]].mT / 8**0.5).masked_fill(~visible, -torch.inf).softmax(-1)
 
     layout = Layout(packed.segments, "causal" if causal else "mutual", torch.device("cpu"), varlen_in)
     with pytest.MonkeyPatch.context() as patch:
@@ -75,11 +79,6 @@ def test_the_probe_steps_aside(train, model_of, monkeypatch, capsys, fault):
     assert not run.summary["fast_path"]
     assert oracle.metrics(run)[0]["loss"] == pytest.approx(expected, rel=1e-5)
     assert capsys.readouterr().err.count("plain path instead") == 1
-
-
-def test_an_architecture_without_tests_is_not_served(train, model_of, capsys):
-    assert not train("dpo", model_of("opt"), gradient_checkpointing=True).summary["fast_path"]
-    assert "does not cover opt" in capsys.readouterr().err
 
 
 def test_a_model_in_memory_is_handed_back_usable(train, model_of):

@@ -234,7 +234,7 @@ def test_remote_code_runs_only_when_asked_for(train, tmp_path):
     with pytest.raises(PreftuneError, match="`trust_remote_code"):
         train("sft", folder)
     assert not (tmp_path / "ran").exists()
-    assert not train("sft", folder, trust_remote_code=True).summary["fast_path"]
+    assert train("sft", folder, trust_remote_code=True).summary["fast_path"]
     assert (tmp_path / "ran").exists()
 
 

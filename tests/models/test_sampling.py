@@ -14,7 +14,7 @@ from preftune.models.devices import Compute
 from tests.support import oracle, tiny
 from tests.support.reinforcement import PROMPTS, ROWS, completion_terms, lead_of
 
-FAMILIES = [*tiny.DECODERS, *tiny.ENCODER_DECODERS, *tiny.UNCOVERED]
+FAMILIES = [*tiny.DECODERS, *tiny.ENCODER_DECODERS, "pegasus", "opt", "gpt_neox"]
 
 
 def sampler_of(folder, family, *, ends=None, tokens=1024, device="cpu", **params):

@@ -1,10 +1,12 @@
 """Tiny random models, and tokenizers that need no download."""
 
 import json
+import shutil
 import string
 
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
 POLITE = [
@@ -70,11 +72,58 @@ ENCODER_DECODERS = {
     "m2m_100": _BART,
 }
 LANGUAGES = ["eng_Latn", "deu_Latn", "fra_Latn"]
-UNCOVERED = {
+_EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+MIXTURES = {
+    "qwen3_moe": _LLAMA | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+    "mixtral": _LLAMA | _EXPERTS | {"sliding_window": 5},
+    "gpt_oss": _GEMMA | _EXPERTS,
+}
+HYBRIDS = {
+    "lfm2": _LLAMA | {"layer_types": ["conv", "full_attention"]},
+    "qwen3_5_text": _LLAMA
+    | {"head_dim": 8, "layer_types": ["linear_attention", "full_attention"]}
+    | {f"linear_{side}_head_dim": 8 for side in ("key", "value")}
+    | {"linear_num_key_heads": 2, "linear_num_value_heads": 4},
+}
+OTHERS = {
+    **MIXTURES,
+    **HYBRIDS,
+    "smollm3": _LLAMA | {"no_rope_layers": [1, 0]},
+    "olmo2": _LLAMA,
+    "olmo3": _GEMMA,
+    "granite": _LLAMA | {"logits_scaling": 4.0, "attention_multiplier": 0.2, "residual_multiplier": 0.5},
+    "gemma4_text": _GEMMA
+    | {"num_hidden_layers": 4, "layer_types": 2 * _GEMMA["layer_types"], "num_kv_shared_layers": 2}
+    | {"global_head_dim": 16, "hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": 400}
+    | {"final_logit_softcapping": 2.0},
+    "ministral3": _LLAMA | {"head_dim": 8},
+    "cohere2": _GEMMA,
+    "llama4_text": _GEMMA
+    | _EXPERTS
+    | {"layer_types": None, "attention_chunk_size": 100, "intermediate_size_mlp": 48},
+    "qwen2_moe": MIXTURES["qwen3_moe"] | {"shared_expert_intermediate_size": 16},
+    "modernbert": _BERT
+    | {"local_attention": 8, "global_attn_every_n_layers": 2, "classifier_pooling": "mean"},
     "pegasus": _BART,
     "opt": {"hidden_size": 32, "ffn_dim": 48, "num_attention_heads": 4, "word_embed_proj_dim": 32},
     "gpt_neox": _BERT,
+    "bloom": {"hidden_size": 32, "n_head": 4},
 }
+"""Tests that go through every architecture leave these out, for time."""
+_TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+MULTIMODAL = {
+    "gemma3": ("gemma3_text", _TOWER | {"image_size": 8, "patch_size": 4}),
+    "gemma4": (
+        "gemma4_text",
+        _TOWER | {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 8},
+    ),
+    "mistral3": ("ministral3", _TOWER | {"model_type": "pixtral", "head_dim": 8}),
+    "qwen3_5": (
+        "qwen3_5_text",
+        {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 32},
+    ),
+}
+"""The language model and the vision tower."""
 
 
 def byte_tokenizer(*, start=False, pad=True, template=None, extra=()):
@@ -163,7 +212,7 @@ def _save_encoder_decoder(folder, family, tokenizer, settings):
     ids["decoder_start_token_id"] = ids["pad_token_id" if "t5" in family else "eos_token_id"]
     config = transformers.AutoConfig.for_model(
         family.removeprefix("flan-"),
-        **(ENCODER_DECODERS | UNCOVERED)[family] | ids | {"vocab_size": len(tokenizer)} | settings,
+        **(ENCODER_DECODERS | OTHERS)[family] | ids | {"vocab_size": len(tokenizer)} | settings,
     )
     torch.manual_seed(0)
     model = transformers.AutoModelForSeq2SeqLM.from_config(config)
@@ -180,15 +229,16 @@ def save_model(folder, family, tokenizer=None, *, outputs=None, dtype=torch.floa
     """A language model, or a classifier with that many `outputs`. Its weights are large enough to matter."""
     if family in (*ENCODER_DECODERS, "pegasus"):
         return _save_encoder_decoder(folder, family, tokenizer, settings)
-    encoder = family in ENCODERS
+    encoder = family in (*ENCODERS, "modernbert")
     tokenizer = tokenizer or (letter_tokenizer() if encoder else byte_tokenizer(start=family != "gpt2"))
     ids = {name: getattr(tokenizer, name) for name in ("bos_token_id", "eos_token_id", "pad_token_id")}
     sizes = {"vocab_size": len(tokenizer), "num_hidden_layers": 2, "max_position_embeddings": 160}
-    config = transformers.AutoConfig.for_model(
-        family,
-        **(DECODERS | ENCODERS | UNCOVERED)[family] | ids | sizes | {"initializer_range": 0.15} | settings,
-    )
-    loader = transformers.AutoModelForMaskedLM if encoder else transformers.AutoModelForCausalLM
+    text, vision = MULTIMODAL.get(family, (family, None))
+    settings = sizes | (DECODERS | ENCODERS | OTHERS)[text] | ids | {"initializer_range": 0.15} | settings
+    if vision:
+        settings = {"text_config": settings | {"model_type": text}, "vision_config": dict(vision)}
+    config = transformers.AutoConfig.for_model(family, **settings)
+    loader = getattr(transformers, f"AutoModelFor{'MaskedLM' if encoder else kind_of(family)}")
     if outputs:
         config.num_labels, loader = outputs, transformers.AutoModelForSequenceClassification
     torch.manual_seed(0)
@@ -197,7 +247,22 @@ def save_model(folder, family, tokenizer=None, *, outputs=None, dtype=torch.floa
     return str(folder)
 
 
+def save_in_fp8(source, folder):
+    """As Qwen's FP8 releases are: linear weights in 8 bits, with a scale for each block."""
+    weights = load_file(shutil.copytree(source, folder) / "model.safetensors")
+    for name in [name for name in weights if name.endswith("_proj.weight")]:
+        weights[f"{name}_scale_inv"] = torch.full([size // 16 for size in weights[name].shape], 0.25)
+        weights[name] = (4 * weights[name]).to(torch.float8_e4m3fn)
+    save_file(weights, folder / "model.safetensors")
+    settings = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [16, 16]}
+    config = json.loads((folder / "config.json").read_text()) | {"quantization_config": settings}
+    (folder / "config.json").write_text(json.dumps(config))
+    return str(folder)
+
+
 def kind_of(family):
+    if family in MULTIMODAL:
+        return "ImageTextToText"
     return "Seq2SeqLM" if family in (*ENCODER_DECODERS, "pegasus") else "CausalLM"
 
 

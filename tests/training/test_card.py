@@ -16,7 +16,7 @@ def printed_by_card(monkeypatch, capsys, tmp_path):
         assert str(tmp_path.parent) not in card
         monkeypatch.chdir(run.output_dir)
         capsys.readouterr()
-        exec(re.search(r"```python\n(.*)```", card, re.DOTALL)[1])
+        exec(re.search(r"```python\n(.*)```", card, re.DOTALL)[1], {})
         return capsys.readouterr().out
 
     return run_card
@@ -33,6 +33,20 @@ def test_of_a_decoder(train, model_of, printed_by_card, command, messages, use_p
     else:
         row = {"messages": turns("Name a colour.", "Blue.")} if messages else {"text": "The kettle is hot."}
         assert float(printed) == pytest.approx(preftune.score(model=".", data=[row])[0]["score"], abs=1e-4)
+
+
+@pytest.mark.parametrize("use_peft", [False, True])
+@pytest.mark.parametrize(
+    ("command", "family"), [("reward", "granite"), ("reward", "gemma4"), ("sft", "mistral3")]
+)
+def test_where_the_usual_loader_fails(train, model_of, printed_by_card, command, family, use_peft):
+    printed = printed_by_card(train(command, model_of(family), use_peft=use_peft))
+    if command == "sft":
+        assert "The kettle is" in printed
+    else:
+        assert preftune.load(".").score("The kettle is", [" hot."]) == pytest.approx(
+            [float(printed)], abs=1e-4
+        )
 
 
 def test_an_encoder_that_was_trained_on_messages_gets_strings_as_turns(train, model_of, printed_by_card):

@@ -12,7 +12,14 @@ from preftune.distributed import Distributed
 from preftune.errors import PreftuneError
 
 _NAMED_HELD_OUT = ("eval_data", "dataset_test_split")
-_LORA = ("lora_r", "lora_alpha", "lora_dropout", "lora_target_modules", "lora_modules_to_save")
+_LORA = (
+    "lora_r",
+    "lora_alpha",
+    "lora_dropout",
+    "lora_target_modules",
+    "lora_target_parameters",
+    "lora_modules_to_save",
+)
 PER_DEVICE = ("per_device_train_batch_size", "gradient_accumulation_steps")
 _SET_BY_PEFT = ("base_model_name_or_path", "revision", "inference_mode", "peft_version", "auto_mapping")
 
@@ -98,6 +105,12 @@ class LoraOptions:
     lora_dropout: Annotated[float, About("dropout on the adapter's input", at_least=0, below=1)] = 0.0
     lora_target_modules: Annotated[
         list[str] | None, About("layers to adapt (default: every linear layer but the head)")
+    ] = None
+    lora_target_parameters: Annotated[
+        list[str] | None,
+        About(
+            "weights to adapt that are in no linear layer, such as experts.gate_up_proj and experts.down_proj"
+        ),
     ] = None
     lora_modules_to_save: Annotated[
         list[str] | None, About("layers to train in full and save; a new head always is")
@@ -249,6 +262,9 @@ class OptimizerOptions:
         bool, About("compile the norms and feed-forward blocks: a slower start, for long runs on a GPU")
     ] = False
     disable_dropout: Annotated[bool, About("keep the model's dropout off")] = True
+    router_aux_loss_coef: Annotated[
+        float, About("for a mixture of experts, the weight of its routers' load-balancing loss", at_least=0)
+    ] = 0.0
     seed: Annotated[
         int, About("for new weights, the order of rows and the split", at_least=0, below=2**32)
     ] = 42

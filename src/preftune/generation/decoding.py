@@ -13,6 +13,7 @@ from preftune.data.trees import Tree
 from preftune.generation.generator import Generated, SamplingParams, up_to_the_end
 from preftune.models.devices import Compute
 from preftune.models.patches import generation_settings, head_inputs
+from preftune.models.routing import without_router_logits
 from preftune.models.scoring.plain import padded
 
 Caching = Literal["in pieces", "whole", "none"]
@@ -91,6 +92,7 @@ class Decoding:
             optional = {"position_ids": positions[:, new], "logits_to_keep": 1}
             inputs = {name: value for name, value in optional.items() if name in self._accepted}
             inputs |= {"input_ids": self._ids[:, new], "attention_mask": self._mask[:, :stop]}
+            inputs |= without_router_logits(self._model.config)
         else:
             inputs = {
                 "encoder_outputs": BaseModelOutput(last_hidden_state=self._encoded),
@@ -133,6 +135,6 @@ def beam_search(
         decoder_start_token_id=int(given[0, 0]) if "decoder_input_ids" in inputs else None,
     )
     with generation_settings(model, settings), compute.autocast():
-        output = model.generate(**inputs, generation_config=settings)
+        output = model.generate(**inputs, **without_router_logits(model.config), generation_config=settings)
     completions = output[:, given.shape[1] :].unflatten(0, (-1, params.num_beams)).tolist()
     return [[Generated(up_to_the_end(ids, end_ids)) for ids in beams] for beams in completions]

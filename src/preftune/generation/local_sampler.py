@@ -19,6 +19,7 @@ from preftune.models.budget import MICRO_BATCHES_IN_THE_CACHE
 from preftune.models.devices import Compute
 from preftune.models.fast.kernels import faster_layers
 from preftune.models.loading.spec import ModelSpec
+from preftune.models.precision import weights_cast_once
 from preftune.models.probe import disagreement, probe_trees, tolerance_for
 from preftune.models.scoring.scorer import Scorer
 
@@ -49,7 +50,12 @@ class LocalSampler:
             [len(r.seeds) * (r.prompt.max_seq_len + r.max_new_tokens) for r in requests]
         )
         own = [requests[index] for index in shares[distributed.rank]]
-        generated = self.compute.retry_on_oom(lambda: search(own, params), least=1) if own else []
+
+        def attempt() -> list[list[Generated]]:
+            with weights_cast_once(self.model, self.compute):
+                return search(own, params)
+
+        generated = self.compute.retry_on_oom(attempt, least=1) if own else []
         completions = dict(zip(chain(*shares), chain(*distributed.gather(generated)), strict=True))
         return [completions[index] for index in range(len(requests))]
 
@@ -124,7 +130,7 @@ def make_local_sampler(scorer: Scorer, spec: ModelSpec) -> LocalSampler:
     expected = torch.cat([_two_tokens_on(model, [prompt], compute, "none") for prompt in prompts])
     narrow = replace(compute, max_batch_tokens=_PROBE_TOKENS)
     for caching in ("in pieces", "whole"):
-        with faster_layers(model):
+        with weights_cast_once(model, compute), faster_layers(model):
             attempt = partial(_two_tokens_on, model, prompts, narrow, caching)
             obstacle = disagreement(attempt, expected, tolerance_for(model, compute))
         if obstacle is None:

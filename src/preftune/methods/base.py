@@ -174,6 +174,10 @@ class MetricSums:
     def of_means(cls, metrics: dict[str, float]) -> Self:
         return cls(Counter(metrics), Counter(metrics.keys()))
 
+    @classmethod
+    def of_values(cls, name: str, values: torch.Tensor) -> Self:
+        return cls(Counter({name: float(values.sum())}), Counter({name: len(values)}))
+
     def add(self, other: Self) -> None:
         self.sums.update(other.sums)
         self.counts.update(other.counts)

@@ -1,17 +1,18 @@
 """How many tokens a micro-batch may have on a GPU, from the memory that is free once the model is there."""
 
-from typing import Any
+from typing import Any, get_args
 
 import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from preftune.config.common import ModelOptions
+from preftune.kinds import Sharding
 from preftune.models.devices import Compute, gpu_memory
-from preftune.models.fast.families import why_not_fast
 from preftune.models.fast.head import kept_logits
 from preftune.models.loading.info import unwrap
-from preftune.models.patches import find_layers
+from preftune.models.parts import attention_heads, expert_weights, find_layers
+from preftune.models.routing import experts_per_token
 
 MICRO_BATCHES_IN_THE_CACHE = 16
 """The sampler's key-value cache may hold this many times --max_batch_tokens."""
@@ -21,25 +22,25 @@ SHARE_USED = 0.6
 """The rest is for what is not counted here, and for the allocator's gaps."""
 _BYTES_PER_FEATURE = 5
 _BYTES_PER_LOGIT = 14
-_BYTES_PER_TRAINED_WEIGHT = 14  # its gradient, Adam's two moments, and a copy in half precision
+_FLOAT = torch.float32.itemsize
 
 
 def fit_budget(
-    model: Any, options: ModelOptions, compute: Compute, *, training: bool = False, shards: int = 1
+    model: Any,
+    options: ModelOptions,
+    compute: Compute,
+    *,
+    path: str = "fast",
+    training: bool = False,
+    sharding: Sharding = "nothing",
 ) -> Compute:
-    """Lower an open budget to a power of two, so that a little more or less memory does not change a run.
-
-    Weights that are to be spread over `shards` devices are not on this one yet.
-    """
+    """Lower an open budget to a power of two, so that a little more or less memory does not change a run."""
     if not compute.budget_follows_memory:
         return compute
     room = free_memory(compute.device)
     if training:
-        room -= torch.float32.itemsize * kept_logits(compute.device)
-        for weight in model.parameters():
-            to_come = weight.requires_grad * _BYTES_PER_TRAINED_WEIGHT + (shards > 1) * weight.element_size()
-            room -= weight.numel() * to_come // shards
-    fitting = int(SHARE_USED * room / bytes_per_token(unwrap(model), options, training=training))
+        room -= _FLOAT * kept_logits(compute.device) + bytes_to_come(model, compute, sharding)
+    fitting = int(SHARE_USED * room / bytes_per_token(unwrap(model), options, path=path, training=training))
     own = 2 ** (max(fitting, _FEWEST_TOKENS).bit_length() - 1)
     compute.max_batch_tokens = min(compute.max_batch_tokens, *compute.distributed.gather(own))
     return compute
@@ -51,14 +52,30 @@ def free_memory(device: torch.device) -> int:
     return min(unclaimed + held, gpu_memory(device)) - used
 
 
-def bytes_per_token(model: Any, options: ModelOptions, *, training: bool) -> int:
+def bytes_to_come(model: Any, compute: Compute, sharding: Sharding) -> int:
+    """What training will hold on this device besides activations, and does not yet."""
+    processes, level = compute.distributed.world_size, get_args(Sharding).index(sharding)
+    optimizer, gradients, weights = (1 / processes if level >= own else 1 for own in (1, 2, 3))
+    each = _FLOAT * (2 * optimizer + gradients) + 2 * weights  # the last is a copy in half precision
+    if sharding == "nothing":
+        each += _FLOAT * (processes > 1)  # DDP's buckets hold every gradient again
+    else:
+        each += _FLOAT * optimizer  # ZeRO's own copy of the weights that it steps, or FSDP's shard of them
+    frozen = compute.dtype.itemsize * weights if sharding == "weights" else 0
+    return int(
+        sum(weight.numel() * (each if weight.requires_grad else frozen) for weight in model.parameters())
+    )
+
+
+def bytes_per_token(model: Any, options: ModelOptions, *, path: str = "fast", training: bool) -> int:
     """What a micro-batch holds is roughly what goes into its linear layers and what comes out."""
-    config = model.config.get_text_config()
+    config, kinds = model.config.get_text_config(), attention_heads(model.config)
     layers = find_layers(model) or [model]
-    heads = getattr(config, "num_attention_heads", 1)
-    soft_capped = bool(getattr(config, "attn_logit_softcapping", None))  # then its attention is spelt out
-    attention = soft_capped * 2 * heads * (getattr(options, "max_length", None) or _USUAL_LENGTH)
-    features = [_features(layer) + attention for layer in layers]
+    soft_capped = bool(getattr(config, "attn_logit_softcapping", None))
+    spelt_out = soft_capped or (path != "fast" and config._attn_implementation == "eager")
+    attention = spelt_out * 2 * kinds[0].queries * (getattr(options, "max_length", None) or _USUAL_LENGTH)
+    top_k = experts_per_token(config)
+    features = [_features(layer) + top_k * _features_of_an_expert(layer) + attention for layer in layers]
     if training and not getattr(options, "gradient_checkpointing", False):
         stacks = 1 + model.config.is_encoder_decoder  # a token goes through one of them
         held = sum(features) // stacks + max(features)
@@ -66,9 +83,8 @@ def bytes_per_token(model: Any, options: ModelOptions, *, training: bool) -> int
         held = 2 * max(features) + training * len(layers) * config.hidden_size
     if not model.can_generate():
         return _BYTES_PER_FEATURE * held
-    logits = 0 if options.fast_path and why_not_fast(model) is None else config.vocab_size
-    head_width = getattr(config, "head_dim", None) or config.hidden_size // heads
-    key_width = head_width * (getattr(config, "num_key_value_heads", None) or heads)
+    logits = config.vocab_size if path == "plain" else 0
+    key_width = max(heads.keys * heads.width for heads in kinds)
     cache = MICRO_BATCHES_IN_THE_CACHE * len(layers) * 2 * key_width * model.dtype.itemsize
     return max(_BYTES_PER_FEATURE * held + _BYTES_PER_LOGIT * logits, cache)
 
@@ -78,3 +94,7 @@ def _features(module: Any) -> int:
     if isinstance(module, nn.Linear):
         return module.in_features + module.out_features
     return sum(module.weight.shape) if isinstance(module, Conv1D) else sum(map(_features, module.children()))
+
+
+def _features_of_an_expert(layer: nn.Module) -> int:
+    return sum(sum(weight.shape[1:]) for weight in expert_weights(layer).values())

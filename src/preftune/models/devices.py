@@ -1,8 +1,8 @@
 """Where a model runs, in what precision, and how much of the work fits at a time."""
 
 import gc
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
@@ -38,10 +38,14 @@ class Compute:
     def on_cpu(self) -> "Compute":
         return replace(self, device=torch.device("cpu"))
 
-    def autocast(self) -> AbstractContextManager[object]:
+    @contextmanager
+    def autocast(self) -> Iterator[None]:
+        """Around every forward pass."""
         half = self.dtype != torch.float32
         # Within a caller's own autocast, cached copies of the weights would outlive an update.
-        return torch.autocast(self.device.type, self.dtype if half else None, half, cache_enabled=False)
+        casting = torch.autocast(self.device.type, self.dtype if half else None, half, cache_enabled=False)
+        with casting, without_cudnn_attention():
+            yield
 
     def retry_on_oom(self, attempt: Callable[[], T], least: int, *, may_retry: bool = True) -> T:
         """Halve the token budget for good whenever memory runs out. Below `least`, that gains nothing."""
@@ -72,6 +76,20 @@ class Compute:
             say("note", f"out of memory, so --max_batch_tokens is now {self.max_batch_tokens:,}")
 
 
+@contextmanager
+def without_cudnn_attention() -> Iterator[None]:
+    """From Hopper on it is torch's first choice, and it builds a plan for each new shape: each of ours.
+
+    It has also given NaN gradients and corrupt text (pytorch#196678 and #193893).
+    """
+    enabled = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(enabled)
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     """Only CUDA has an error of its own for it."""
     said = any(words in str(error) for words in ("out of memory", "can't allocate memory", "ALLOC_FAILED"))
@@ -80,9 +98,8 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 def gpu_memory(device: torch.device) -> int:
     """The bytes of it that this process may use."""
-    index = torch.cuda.current_device() if device.index is None else device.index
-    share = torch.cuda.get_per_process_memory_fraction(index)
-    return int(share * torch.cuda.get_device_properties(index).total_memory)
+    share = torch.cuda.get_per_process_memory_fraction(device)
+    return int(share * torch.cuda.get_device_properties(device).total_memory)
 
 
 def choose_compute(options: ModelOptions, distributed: Distributed | None = None) -> Compute:
@@ -98,6 +115,6 @@ def choose_compute(options: ModelOptions, distributed: Distributed | None = None
         precision = "bfloat16" if native else "float32"
     budget = options.max_batch_tokens or _MICRO_BATCH_TOKENS[kind]
     is_open = kind == "cuda" and options.max_batch_tokens is None
-    return Compute(
-        torch.device(kind), getattr(torch, precision), budget, distributed or Distributed(), is_open
-    )
+    # transformers takes "cuda" without an index for the first GPU, whichever is this process's.
+    device = torch.device(kind, torch.cuda.current_device()) if kind == "cuda" else torch.device(kind)
+    return Compute(device, getattr(torch, precision), budget, distributed or Distributed(), is_open)

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
-from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers import PreTrainedModel
 
-from preftune.errors import PreftuneError
+from preftune.models.parts import layers_of
 
 _WORTH_COMPILING = ("RMSNorm", "T5LayerNorm", "MLP", "FFN", "ActDense", "Intermediate")
 
@@ -25,6 +25,17 @@ def replaced_forward(module: nn.Module, forward: Callable[..., Any]) -> Iterator
         del module.forward
         if earlier is not None:
             module.forward = earlier
+
+
+@contextmanager
+def attending_with(model: nn.Module, implementation: str) -> Iterator[None]:
+    """Set on each configuration, since the model's own setter would give all its parts the same one back."""
+    configs = {id(m.config): m.config for m in model.modules() if isinstance(m, PreTrainedModel)}
+    with ExitStack() as stack:
+        for config in configs.values():
+            stack.callback(setattr, config, "_attn_implementation_internal", config._attn_implementation)
+            config._attn_implementation_internal = implementation
+        yield
 
 
 @contextmanager
@@ -69,22 +80,6 @@ def compiled(model: Any) -> Iterator[None]:
                 parts.append(f"{name}.")
                 stack.enter_context(replaced_forward(module, torch.compile(module.forward, dynamic=True)))
         yield
-
-
-def find_layers(model: Any) -> list[nn.Module]:
-    """Its transformer blocks, if it says which they are."""
-    names = set(getattr(model, "_no_split_modules", None) or ())
-    layers = [m for m in model.modules() if isinstance(m, GradientCheckpointingLayer)]
-    return layers or [m for m in model.modules() if names & {kind.__name__ for kind in type(m).__mro__}]
-
-
-def layers_of(model: Any, option: str) -> list[nn.Module]:
-    """The same, for an `option` that cannot do without them."""
-    if not (layers := find_layers(model)):
-        raise PreftuneError(
-            "the model does not say which of its modules are layers.", f"Do without {option}."
-        )
-    return layers
 
 
 def _recomputed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

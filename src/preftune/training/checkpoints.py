@@ -19,6 +19,9 @@ from preftune.console import say
 from preftune.data.cache import digest_of
 from preftune.distributed import Distributed
 from preftune.errors import PreftuneError, nearest
+from preftune.models.loading.classes import can_load_without_towers
+from preftune.models.loading.info import ModelInfo
+from preftune.models.parts import is_within, towers
 from preftune.models.scoring.scorer import Scorer
 from preftune.outputs import write_folder
 from preftune.run_format import (
@@ -205,9 +208,15 @@ def read_state(folder: Path) -> State:
 
 
 @torch.no_grad()
-def load_weights(folder: Path, scorer: Scorer) -> None:
-    weights = read_state(folder)["weights"]
-    trained = scorer.trained()
+def load_weights(folder: Path, scorer: Scorer, *, mapped: bool = False) -> None:
+    """If `mapped`, they stay in their files: a copy would be as large as the model, in every process."""
+    trained, frozen = scorer.trained(), towers(scorer.model)
+    # Some checkpoints list the towers of a multimodal model, though text never changed them.
+    weights = {
+        name: place
+        for name, place in read_state(folder)["weights"].items()
+        if name in trained or not is_within(name, frozen)
+    }
     if odd := trained.keys() ^ weights.keys():
         raise PreftuneError(
             f"{folder} is not of these weights: only one of the two trains {min(odd)}.",
@@ -217,7 +226,17 @@ def load_weights(folder: Path, scorer: Scorer) -> None:
         if not isinstance(place, Tensor):
             with safe_open(folder / place["file"], "pt") as file:
                 place = file.get_tensor(place["key"])
-        trained[name].copy_(place)
+        if mapped:
+            trained[name].data = place
+        else:
+            trained[name].copy_(place)
+
+
+def lacks_towers(folder: Path, start: ModelInfo) -> bool:
+    """Whether a checkpoint holds only the language model of a multimodal start."""
+    if start.live is not None or not can_load_without_towers(start.config):
+        return False
+    return not any("language_model." in name for name in read_state(folder)["weights"])
 
 
 def _can_resume(folder: Path) -> bool:

@@ -39,6 +39,7 @@ from preftune.rewards.combined import CombinedReward, RewardContext, RewardNorma
 from preftune.run_format import MONITOR, NORMALIZER, ONLINE_STATE, from_stored, to_stored
 from preftune.tensors import to_device
 from preftune.training.checkpoints import State
+from preftune.training.engines.runtime import shards_weights
 from preftune.training.result import Run
 from preftune.training.setup import RunSetup
 from preftune.training.trainer import StepOutput, Trainer
@@ -80,10 +81,11 @@ class OnlineTrainer(Trainer):
         if state.get("scorers", self.reward.scorers) != self.reward.scorers:
             say("warning", "a reward function's code has changed since the checkpoint")
 
-    def _make_scorer(self, compute: Compute, *, sharded: bool) -> Scorer:
+    def _make_scorer(self, compute: Compute) -> Scorer:
         is_own_reference = self.method.needs_reference and not self._ref_model
-        self._initial_weights = InitialWeights(self.model) if is_own_reference else None
-        scorer = super()._make_scorer(compute, sharded=sharded)
+        sharded = shards_weights(self.method, self.distributed)
+        self._initial_weights = InitialWeights(self.model, sharded=sharded) if is_own_reference else None
+        scorer = super()._make_scorer(compute)
         scorer.temperature = self.method.temperature
         if self.method.has_value_head:
             scorer.value_head = load_value_head(scorer.model, self.spec.info)
@@ -160,7 +162,7 @@ class OnlineTrainer(Trainer):
         self.engine.gather_weights()
         with self.scorer.patched():
             log_probs, values = (
-                _sampler_outputs(samples) if from_sampler else score_tokens(self.scorer, trees)[1:]
+                _sampler_outputs(samples) if from_sampler else score_tokens(self.scorer, trees)[1:3]
             )
             require_finite(log_probs, items)
             ref_log_probs = log_probs
@@ -324,15 +326,18 @@ class OnlineTrainer(Trainer):
 class InitialWeights:
     """A frozen copy of the trainable parameters, swapped in to act as the reference."""
 
-    def __init__(self, model: nn.Module) -> None:
-        self._kept = {p: p.detach().clone() for p in model.parameters() if p.requires_grad}
+    def __init__(self, model: nn.Module, *, sharded: bool) -> None:
+        # Shards are copies, so the weights that they are cut from never change, and can stay in their files.
+        self._kept = {
+            p: p.data if sharded else p.detach().clone() for p in model.parameters() if p.requires_grad
+        }
 
     @contextmanager
     def swapped_in(self) -> Iterator[None]:
         current = {parameter: parameter.data for parameter in self._kept}
         try:
             for parameter, kept in self._kept.items():  # under sharding, they wait in the host's memory
-                parameter.data = kept.to(parameter.device)
+                parameter.data = kept.to(parameter.device, parameter.dtype)
             yield
         finally:
             for parameter, weights in current.items():

@@ -36,6 +36,7 @@ from preftune.models.devices import Compute, choose_compute, is_out_of_memory
 from preftune.models.loading.weights import load_for_training
 from preftune.models.patches import checkpointed, compiled
 from preftune.models.probe import probe_trees
+from preftune.models.routing import require_routers
 from preftune.models.scoring.choice import choose_scorer, compiles
 from preftune.models.scoring.scorer import (
     RowScores,
@@ -46,6 +47,7 @@ from preftune.models.scoring.scorer import (
     score_trees,
     split_into_micro_batches,
 )
+from preftune.models.scoring.value_head import say_if_value_head_unused
 from preftune.progress import progress
 from preftune.rewards.combined import CombinedReward
 from preftune.run_format import (
@@ -64,11 +66,12 @@ from preftune.training.checkpoints import (
     BestEvaluation,
     CheckpointManager,
     State,
+    lacks_towers,
     load_weights,
     metric_for_best,
 )
 from preftune.training.engines.base import dropout
-from preftune.training.engines.runtime import shards_weights, start_engine
+from preftune.training.engines.runtime import sharding_of, shards_weights, start_engine
 from preftune.training.plan import Mixture, Plan
 from preftune.training.reference import ReferenceScores
 from preftune.training.result import Run
@@ -242,19 +245,24 @@ class Trainer:
         compute, sharded = choose_compute(method, self.distributed), shards_weights(method, self.distributed)
         compute.max_batch_tokens = resume.max_batch_tokens or compute.max_batch_tokens
         set_seed(method.seed)
-        # Weights that are to be sharded may not fit on one device.
-        self.model, merged_base, mark = load_for_training(
-            self.spec, method, compute.on_cpu() if sharded else compute
-        )
+        if resume.checkpoint and lacks_towers(resume.checkpoint, self.spec.info):
+            self.spec = replace(self.spec, info=replace(self.spec.info, leave_out_towers=True))
+        self.model, merged_base, mark = load_for_training(self.spec, method, compute, sharded=sharded)
         resume.require_same("the model", mark)
-        self.scorer = self._make_scorer(compute, sharded=sharded)
+        self.scorer = self._make_scorer(compute)
         self._compiles = method.torch_compile and compiles(self.scorer, self.spec)
         if resume.checkpoint:
-            load_weights(resume.checkpoint, self.scorer)
+            load_weights(resume.checkpoint, self.scorer, mapped=sharded)
+        if self.scorer.value_head is None:
+            say_if_value_head_unused(self.spec.info)
+        if method.router_aux_loss_coef:
+            require_routers(self.scorer.model)
+            self.scorer.balances_experts = True
         return merged_base
 
-    def _make_scorer(self, compute: Compute, *, sharded: bool) -> Scorer:
-        return choose_scorer(self.model, self.spec, self.method, compute, training=True, sharded=sharded)
+    def _make_scorer(self, compute: Compute) -> Scorer:
+        sharding = sharding_of(self.method, self.distributed)
+        return choose_scorer(self.model, self.spec, self.method, compute, training=True, sharding=sharding)
 
     def _claim_folder(self, merged_base: dict[str, Tensor] | None) -> None:
         recipe, comment = as_recipe(self.method)
@@ -388,14 +396,19 @@ class Trainer:
         """Accumulate the gradient of one update, over its micro-batches and over all processes."""
         method, gather = self.method, self.distributed.gather
         attempt = partial(self._accumulate_gradients, items, compute_loss)
-        indices, losses, failure = retry_on_oom(attempt, [item.tree for item in items], self.engine.scorer)
+        indices, losses, router_losses, failure = retry_on_oom(
+            attempt, [item.tree for item in items], self.engine.scorer
+        )
 
         def local_metrics() -> MetricSums:
             if failure:
                 raise failure
             if not losses:
                 return MetricSums()
-            return MetricSums.of(losses, method.num_items([items[index] for index in indices]))
+            sums = MetricSums.of(losses, method.num_items([items[index] for index in indices]))
+            if router_losses:
+                sums.add(MetricSums.of_values("aux_loss", torch.cat(router_losses)))
+            return sums
 
         metrics = MetricSums()
         for of_a_rank in self.distributed.on_each(local_metrics):
@@ -409,18 +422,24 @@ class Trainer:
 
     def _accumulate_gradients(
         self, items: Sequence[Item], compute_loss: ComputeLoss
-    ) -> tuple[list[int], list[Losses], UserCodeFailed | None]:
-        """Returns this rank's indices, the losses of each micro-batch, and any failure of the loss."""
+    ) -> tuple[list[int], list[Losses], list[Tensor], UserCodeFailed | None]:
+        """Returns this rank's indices, its losses and router losses by micro-batch, and any failure."""
         method, engine, losses = self.method, self.engine, []
+        router_losses: list[Tensor] = []
         failures: list[UserCodeFailed] = []
         micro_batches = split_into_micro_batches([item.tree for item in items], engine.scorer, training=True)
         num_items = method.num_items(items) / self.distributed.world_size  # the engine averages over ranks
+        sequences = sum(len(item.tree.branches) for item in items) / self.distributed.world_size
 
         def scaled_loss(indices: list[int], scores: Scores) -> Tensor:
             if indices and not failures:
                 try:
                     losses.append(compute_loss(indices, scores))
-                    return losses[-1].loss.sum() / num_items
+                    loss = losses[-1].loss.sum() / num_items
+                    if scores.router_loss is None:
+                        return loss
+                    router_losses.append(scores.router_loss.detach())
+                    return loss + method.router_aux_loss_coef * scores.router_loss.sum() / sequences
                 except UserCodeFailed as failure:  # raised later, or the other ranks would wait for this one
                     failures.append(failure)
             return 0 * scores.sum_of_outputs()  # keeps this rank in the gradient's all-reduce
@@ -436,7 +455,7 @@ class Trainer:
                     micro_batch.trees, partial(scaled_loss, micro_batch.indices), sync_gradients=is_last
                 )
         indices = [index for micro_batch in micro_batches for index in micro_batch.indices]
-        return indices, losses, next(iter(failures), None)
+        return indices, losses, router_losses, next(iter(failures), None)
 
     def optimizer_step(self, items: Sequence[Item]) -> float | None:
         """The gradient's norm, or None if float16 overflowed. Raises NotFinite before any weight changes."""

@@ -20,6 +20,8 @@ from transformers import AttentionInterface
 from preftune.models.fast.layouts import Group, Layout
 
 TREE_ATTENTION = "preftune_tree"
+VARLEN_WIDTHS = range(8, 257, 8)
+"""The heads that FlashAttention 2 takes."""
 
 _SHARES_HEADS = "enable_gqa" in signature(varlen_attn).parameters
 
@@ -38,6 +40,7 @@ def tree_attention(
     dropout: float = 0.0,
     sliding_window: int | None = None,
     softcap: float | None = None,
+    s_aux: Tensor | None = None,
     folded: Callable[[Tensor, float], Tensor] | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
@@ -46,12 +49,14 @@ def tree_attention(
     query, key, value = (x.squeeze(0).transpose(0, 1) for x in (query, key, value))
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     biases = position_bias if isinstance(position_bias, list) else None
+    # The variable-length kernel has no bias, soft cap, dropout or sinks.
+    simple = not (biases or softcap or dropout) and s_aux is None
     if folded:
         output = folded(query, scale)
-    elif layout.varlen_in and not (biases or softcap or dropout):  # that kernel has none of the three
+    elif layout.varlen_in and simple and query.shape[-1] == value.shape[-1] in VARLEN_WIDTHS:
         output = in_one_call(query, key, value, layout, scale, sliding_window)
     else:
-        output = in_groups(query, key, value, layout, scale, sliding_window, softcap, biases, dropout)
+        output = in_groups(query, key, value, layout, scale, sliding_window, softcap, biases, dropout, s_aux)
     return output.unsqueeze(0), None
 
 
@@ -62,13 +67,14 @@ def in_one_call(
     spans, heads = layout.spans, key.shape[1] if _SHARES_HEADS else query.shape[1]
     key, value = (_gathered(x.to(layout.varlen_in), spans.keys, heads).contiguous() for x in (key, value))
     options: dict[str, Any] = {"enable_gqa": True} if heads != query.shape[1] else {}
+    reach = window - 1 if window else -1
     output = varlen_attn(
         query.to(layout.varlen_in).contiguous(),
         key,
         value,
         *spans[1:],
         scale=scale,
-        window_size=(window - 1 if window else -1, 0 if layout.causal else -1),
+        window_size=(reach, 0 if layout.causal else reach),
         **options,
     )
     assert isinstance(output, Tensor)
@@ -85,6 +91,7 @@ def in_groups(
     softcap: float | None = None,
     biases: Sequence[Tensor] | None = None,
     dropout: float = 0.0,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """All are [tokens, heads, width]. `biases` has one for each group, with its mask in it."""
     groups, query_places, key_places, output_places = layout.grouping
@@ -96,6 +103,8 @@ def in_groups(
     def attend(group: Group, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) -> Tensor:
         narrow = window if window and window < k.shape[2] else None
         fused = partial(F.scaled_dot_product_attention, q, k, v, scale=scale, dropout_p=dropout)
+        if sinks is not None:
+            return _with_sinks(q, k, v, sinks, group.mask(narrow, q.dtype), scale, dropout)
         if softcap:  # Gemma 2 bounds its logits, which no fused kernel does
             logits = softcap * torch.tanh(q @ k.mT * (scale / softcap)) + group.mask(narrow, q.dtype)
         elif bias is None and narrow is None and group.regular:
@@ -114,6 +123,23 @@ def in_groups(
     outputs = map(attend, groups, queries, keys, values, biases or repeat(None))
     joined = torch.cat([output.transpose(1, 2).flatten(0, 1) for output in outputs])
     return _gathered(joined, output_places, query.shape[1])
+
+
+def _with_sinks(
+    q: Tensor, k: Tensor, v: Tensor, sinks: Tensor, mask: Tensor, scale: float, dropout: float
+) -> Tensor:
+    """A sink is a logit of each head that joins the softmax and has no value (gpt-oss).
+
+    It becomes one more key, in a feature that no other key has, so that a fused kernel serves.
+    """
+    width, more = q.shape[-1], 8  # fused kernels want a multiple of eight
+    logits = (sinks / scale).to(q.dtype)[:, None, None].expand(*q.shape[:-1], more)
+    k, v = (F.pad(x, (0, more, 0, 1)) for x in (k, v))
+    k[..., -1, -1] = 1
+    output = F.scaled_dot_product_attention(
+        torch.cat([q, logits], -1), k, v, F.pad(mask, (0, 1)), dropout, scale=scale
+    )
+    return output[..., :width]
 
 
 def _gathered(states: Tensor, places: Tensor | None, heads: int) -> Tensor:

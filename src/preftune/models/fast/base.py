@@ -14,6 +14,7 @@ from preftune.models.fast.head import Head
 from preftune.models.fast.kernels import faster_layers
 from preftune.models.fast.layouts import Layout, Sight
 from preftune.models.fast.packing import Segment
+from preftune.models.patches import attending_with
 from preftune.models.scoring.scorer import Scorer
 
 
@@ -38,9 +39,8 @@ class FastScorer(Scorer):
     @contextmanager
     def patched(self) -> Iterator[None]:
         with ExitStack() as stack:
-            for owner in self._configured():
-                stack.callback(owner.set_attn_implementation, owner.config._attn_implementation)
-                owner.set_attn_implementation(TREE_ATTENTION)
+            stack.enter_context(super().patched())
+            stack.enter_context(attending_with(self.model, TREE_ATTENTION))
             if not self.sharded:
                 stack.enter_context(faster_layers(self.model))
             if self.owns_gradients and self.compute.device.type == "cpu":
@@ -63,10 +63,6 @@ class FastScorer(Scorer):
     def _head_with(self, **extras: Any) -> Head:
         layer = self.model.get_output_embeddings()
         return Head(layer, self.compute.dtype, owns_gradients=self.owns_gradients, **extras)
-
-    def _configured(self) -> list[Any]:
-        """The parts of the model that choose their attention themselves."""
-        return [self.model]
 
     def _changes(self) -> Iterator[AbstractContextManager[Any]]:
         """What this family of models needs besides, while it is patched."""

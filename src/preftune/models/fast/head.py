@@ -30,13 +30,14 @@ class Head:
     layer: Any
     dtype: torch.dtype
     bias: Tensor | None = None
+    scale: float = 1
     softcap: float | None = None
     owns_gradients: bool = False
     """As for a scorer."""
 
     def log_probs(self, hidden: Tensor, targets: Tensor, temperature: float = 1.0) -> Tensor:
         if self._is_a_matrix:
-            cooled = hidden if temperature == 1 else hidden / temperature
+            cooled = hidden if temperature == self.scale else hidden / (temperature / self.scale)
             keep = kept_logits(hidden.device) if torch.is_grad_enabled() else 0
             return _MatrixLogProbs.apply(cooled, self.layer.weight, targets[:, None], self, keep)
 
@@ -53,7 +54,7 @@ class Head:
         """Of the targets alone, which takes only their rows of the matrix."""
         if self._is_a_matrix:
             rows = F.embedding(targets, self.layer.weight, sparse=self.owns_gradients and hidden.is_cpu)
-            return (hidden.float() * rows.float()).sum(1)
+            return (hidden.float() * rows.float()).sum(1) * self.scale
         return self._all_logits(hidden).gather(1, targets[:, None]).squeeze(1)
 
     @property
@@ -66,6 +67,8 @@ class Head:
         logits = self.layer(hidden).float()
         if self.bias is not None:
             logits = logits + self.bias
+        if self.scale != 1:
+            logits = logits * self.scale
         return self.softcap * torch.tanh(logits / self.softcap) if self.softcap else logits
 
 

@@ -51,8 +51,10 @@ class Group:
             before, seen = (to_device(x, self._device)[:, None, None] for x in (self._before, self._seen))
             key = torch.arange(self.keys.shape[1], device=self._device)
             query = torch.arange(self.queries.shape[1], device=self._device)[:, None]
-            latest = torch.minimum(before + query, seen - 1) if self._causal else seen - 1
-            unseen = (key > latest) | (key <= latest - (window or len(key)))
+            place = torch.minimum(before + query, seen - 1)
+            unseen = (key > (place if self._causal else seen - 1)) | (
+                (key - place).abs() >= (window or len(key))
+            )
             self._masks[window, dtype] = torch.zeros_like(unseen, dtype=dtype).masked_fill_(unseen, -math.inf)
         return self._masks[window, dtype]
 

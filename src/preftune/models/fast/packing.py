@@ -30,6 +30,8 @@ class Packed:
     """The places whose hidden states the head needs, branch by branch."""
     targets: Ids
     """With `next_tokens`, the token that each of those places predicts."""
+    paths: list[Indices]
+    """For each branch, the places of its prefix and of its own tokens."""
 
 
 def pack(trees: Sequence[Tree], reading: Reading) -> Packed:
@@ -38,6 +40,7 @@ def pack(trees: Sequence[Tree], reading: Reading) -> Packed:
     segments: list[Segment] = []
     read_at: list[Indices] = []
     targets: list[Ids] = []
+    paths: list[Indices] = []
 
     def place(ids: Ids, prefix: range = range(0)) -> range:
         start = segments[-1].own.stop if segments else 0
@@ -60,9 +63,12 @@ def pack(trees: Sequence[Tree], reading: Reading) -> Packed:
             else:
                 read_at.append(places[-1:] if reading == "last_token" else places[:1])
             targets.append(branch.ids[branch.scored])
+            paths.append(places)
 
     positions = np.concatenate([len(segment.prefix) + np.arange(len(segment.own)) for segment in segments])
-    return Packed(np.concatenate(runs), positions, segments, np.concatenate(read_at), np.concatenate(targets))
+    return Packed(
+        np.concatenate(runs), positions, segments, np.concatenate(read_at), np.concatenate(targets), paths
+    )
 
 
 def pack_apart(trees: Sequence[Tree]) -> tuple[Packed, Packed, list[Segment]]:

@@ -24,9 +24,6 @@ class FastSeq2SeqScorer(FastScorer):
         bias = getattr(model, "final_logits_bias", None)  # BART's, a constant and mostly zero
         self._has_bias = bias is not None and bool(bias.any())
 
-    def _configured(self) -> list[Any]:
-        return [self.model, self.model.get_encoder(), self.model.get_decoder()]
-
     def _changes(self) -> Iterator[AbstractContextManager[Any]]:
         for name, module in self.model.named_modules():
             if hasattr(module, "has_relative_attention_bias"):

@@ -6,16 +6,19 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
+from transformers.modeling_outputs import BaseModelOutput
 
 from preftune.data.trees import Tree
 from preftune.kinds import Family, Role
 from preftune.models.devices import Compute
 from preftune.models.fast.base import FastScorer
-from preftune.models.fast.families import ARCHITECTURES, position_offset
+from preftune.models.fast.families import LayerNames, logit_changes, names_in, position_offset
 from preftune.models.fast.folding import Readers, folding
 from preftune.models.fast.head import Head
-from preftune.models.fast.packing import Packed, Segment, pack
+from preftune.models.fast.packing import Indices, Packed, Segment, pack
+from preftune.models.parts import body_of, expert_weights, find_layers
 from preftune.models.patches import replaced_forward
 
 
@@ -23,59 +26,55 @@ class FastStackScorer(FastScorer):
     def __init__(self, model: Any, role: Role, compute: Compute, family: Family) -> None:
         super().__init__(model, role, compute)
         self._causal = family == "decoder"
-        self._architecture = ARCHITECTURES[model.config.model_type]
+        self._pools_by_mean = getattr(model.config, "classifier_pooling", None) == "mean"
 
     def rewards(self, trees: Sequence[Tree]) -> Tensor:
         if self._causal:
-            packed = pack(trees, "last_token")
+            packed, pad = pack(trees, "last_token"), self.model.config.get_text_config().pad_token_id
             # A model trained elsewhere may end its texts in its pad token, and pool just before it.
-            packed.read_at[packed.ids[packed.read_at] == self.model.config.pad_token_id] -= 1
+            packed.read_at[packed.ids[packed.read_at] == pad] -= 1
             return self.model.score(self._hidden_states(packed))[:, self.output]
-        # The model's own head takes each row's first position, so hand it rows of one position.
         packed = pack(trees, "first_token")
-        read_at = self.tensor(packed.read_at)
-        with self._last_layer.register_forward_hook(lambda _, __, hidden: hidden[0, read_at, None]):
+        with self._pooled(packed):
             return self.model(**self._inputs(packed)).logits[:, self.output]
+
+    def token_places(self, trees: Sequence[Tree]) -> list[Indices]:
+        return pack(trees, "last_token" if self.role == "reward" else "next_tokens").paths
 
     def cost(self, tree: Tree, depth: int) -> int:
         return tree.num_tokens + (0 if self._causal else len(tree.prefix) * (len(tree.branches) - 1))
 
     def _changes(self) -> Iterator[AbstractContextManager[Any]]:
-        yield self._last_layer_where_read()
-        if (projections := self._architecture.keys_and_values) and self._may_fold:
-            yield folding(self._last_layer.get_submodule(self._architecture.attention), *projections)
+        layers = find_layers(self.model)
+        names = names_in(layers[-1]) if layers else None
+        # A router's loss needs every token, and a mean does too.
+        if names is None or self._pools_by_mean or expert_weights(layers[-1]):
+            return
+        yield _only_where_read(layers[-1], names)
+        if names.keys_and_values and self._may_fold and not self._causal:
+            yield folding(layers[-1].get_submodule(names.attention), *names.keys_and_values)
 
     def _head(self) -> Head:
-        return self._head_with(softcap=getattr(self.model.config, "final_logit_softcapping", None))
+        return self._head_with(**logit_changes(self.model.config))
 
     def _predictors(self, trees: Sequence[Tree]) -> tuple[Tensor, Tensor]:
         packed = pack(trees, "next_tokens")
         return self._hidden_states(packed), self.tensor(packed.targets)
 
-    @property
-    def _last_layer(self) -> nn.Module:
-        return self.model.base_model.get_submodule(self._architecture.layers)[-1]
+    def _pooled(self, packed: Packed) -> AbstractContextManager[Any]:
+        """The model's own head pools each row, so hand it rows of one position."""
+        lengths, read_at = [len(segment.own) for segment in packed.segments], self.tensor(packed.read_at)
 
-    @contextmanager
-    def _last_layer_where_read(self) -> Iterator[None]:
-        """Nothing attends to the last layer's output, so compute it only where the head reads it."""
-        read: Tensor
+        def means(module: nn.Module, args: Any, output: Any) -> BaseModelOutput:
+            return BaseModelOutput(
+                torch.cat([row.mean(1, keepdim=True) for row in output[0].split(lengths, 1)])
+            )
 
-        # Taken from the attention's arguments, which a checkpointed layer replays.
-        def remember(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
-            nonlocal read
-            read = kwargs["read_at"]
-
-        def where_read(forward: Callable[[Tensor], Tensor], states: Tensor) -> Tensor:
-            output = forward(states.index_select(1, read))
-            return output.new_zeros(1, states.shape[1], output.shape[2]).index_copy(1, read, output)
-
-        with ExitStack() as stack:
-            attention = self._last_layer.get_submodule(self._architecture.attention)
-            stack.enter_context(attention.register_forward_pre_hook(remember, with_kwargs=True))
-            for module in map(self._last_layer.get_submodule, self._architecture.row_wise):
-                stack.enter_context(replaced_forward(module, partial(where_read, module.forward)))
-            yield
+        if self._pools_by_mean:
+            return self.model.base_model.register_forward_hook(means)
+        return find_layers(self.model)[-1].register_forward_hook(
+            lambda _, __, hidden: hidden[0, read_at, None]
+        )
 
     def _inputs(self, packed: Packed) -> dict[str, Any]:
         inputs: dict[str, Any] = {
@@ -90,5 +89,27 @@ class FastStackScorer(FastScorer):
         return inputs
 
     def _hidden_states(self, packed: Packed) -> Tensor:
-        hidden = self.model.base_model(**self._inputs(packed), use_cache=False).last_hidden_state
+        hidden = body_of(self.model)(**self._inputs(packed), use_cache=False).last_hidden_state
         return hidden.squeeze(0).index_select(0, self.tensor(packed.read_at))
+
+
+@contextmanager
+def _only_where_read(last_layer: nn.Module, names: LayerNames) -> Iterator[None]:
+    """Nothing attends to the last layer's output, so compute it only where the head reads it."""
+    read: Tensor
+
+    # Taken from the attention's arguments, which a checkpointed layer replays.
+    def remember(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+        nonlocal read
+        read = kwargs["read_at"]
+
+    def where_read(forward: Callable[[Tensor], Tensor], states: Tensor) -> Tensor:
+        output = forward(states.index_select(1, read))
+        return output.new_zeros(1, states.shape[1], output.shape[2]).index_copy(1, read, output)
+
+    with ExitStack() as stack:
+        attention = last_layer.get_submodule(names.attention)
+        stack.enter_context(attention.register_forward_pre_hook(remember, with_kwargs=True))
+        for module in map(last_layer.get_submodule, names.row_wise):
+            stack.enter_context(replaced_forward(module, partial(where_read, module.forward)))
+        yield

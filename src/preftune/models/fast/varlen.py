@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from preftune.console import say
-from preftune.models.devices import Compute
-from preftune.models.fast.attention import in_groups, in_one_call
+from preftune.models.devices import Compute, without_cudnn_attention
+from preftune.models.fast.attention import VARLEN_WIDTHS, in_groups, in_one_call
 from preftune.models.fast.base import FastScorer
 from preftune.models.fast.layouts import Layout, Sight
 from preftune.models.fast.packing import Segment
+from preftune.models.parts import attention_heads
 from preftune.models.probe import TOLERANCE, disagreement
 from preftune.models.scoring.scorer import Scorer
 
@@ -20,22 +21,20 @@ _KERNEL_PROBES: list[tuple[list[Segment], Sight, int | None]] = [
     (_FORKED, "causal", None),
     (_FORKED, "causal", 5),
     ([Segment(range(7)), Segment(range(7, 24))], "mutual", None),
+    ([Segment(range(7)), Segment(range(7, 24))], "mutual", 5),
     ([Segment(range(7), range(20)), Segment(range(7, 24), range(20, 24))], "across", None),
 ]
 
 
 def try_varlen(scorer: Scorer) -> None:
     """Switch that kernel on, if it agrees with attention in groups: forwards, backwards and in a window."""
-    compute, config = scorer.compute, scorer.model.config
-    if not isinstance(scorer, FastScorer):
+    compute = scorer.compute
+    if not isinstance(scorer, FastScorer) or not has_varlen(compute):
         return
-    heads = config.num_attention_heads
-    width = getattr(config, "head_dim", None) or config.hidden_size // heads
-    if not has_varlen(compute, width):
+    heads = next((own for own in attention_heads(scorer.model.config) if own.width in VARLEN_WIDTHS), None)
+    if heads is None:
         return
-    shapes = [
-        (24, count, width) for count in (heads, *2 * [getattr(config, "num_key_value_heads", heads)], heads)
-    ]
+    shapes = [(24, count, heads.width) for count in (heads.queries, heads.keys, heads.keys, heads.queries)]
     generator = torch.Generator().manual_seed(0)
     *inputs, upstream = (
         torch.randn(shape, generator=generator).to(compute.device, compute.dtype) for shape in shapes
@@ -43,12 +42,13 @@ def try_varlen(scorer: Scorer) -> None:
 
     @torch.inference_mode(False)
     @torch.enable_grad()
+    @without_cudnn_attention()
     def results(attend: Callable[..., Tensor]) -> Tensor:
         found: list[Tensor] = []
         for segments, sight, window in _KERNEL_PROBES:
             query, key, value = leaves = [x.clone().requires_grad_() for x in inputs]
             layout = Layout(segments, sight, compute.device, compute.dtype)
-            output = attend(query, key, value, layout, width**-0.5, window)
+            output = attend(query, key, value, layout, heads.width**-0.5, window)
             found += [output.detach(), *torch.autograd.grad(output, leaves, upstream.clone())]
         return torch.cat([x.flatten().float() for x in found])
 
@@ -58,7 +58,7 @@ def try_varlen(scorer: Scorer) -> None:
         say("note", f"attending in padded groups instead of with the variable-length kernel: {obstacle}")
 
 
-def has_varlen(compute: Compute, head_width: int) -> bool:
+def has_varlen(compute: Compute) -> bool:
     """FlashAttention 2's limits."""
-    served = compute.dtype != torch.float32 and head_width in range(8, 257, 8)
-    return served and compute.device.type == "cuda" and torch.cuda.get_device_capability() >= (8, 0)
+    served = compute.dtype != torch.float32 and compute.device.type == "cuda"
+    return served and torch.cuda.get_device_capability() >= (8, 0)

@@ -1,7 +1,9 @@
 """Put a saved or a new LoRA adapter on a model, or fold one into it."""
 
+import re
 import warnings
 from collections import Counter
+from collections.abc import Collection
 from copy import deepcopy
 from typing import Any
 
@@ -17,6 +19,7 @@ from preftune.errors import PreftuneError, first_line
 from preftune.kinds import Role
 from preftune.models.loading.embeddings import token_tables
 from preftune.models.loading.info import ModelInfo, loading
+from preftune.models.parts import expert_weights, is_within, language_model, towers
 
 
 def put_on(model: Any, info: ModelInfo, role: Role, *, trainable: bool) -> Any:
@@ -64,6 +67,7 @@ def adapter_config(options: LoraOptions) -> Any:
         "lora_alpha": options.lora_alpha,
         "lora_dropout": options.lora_dropout,
         "target_modules": "all-linear" if targets in (None, ["all-linear"]) else targets,
+        "target_parameters": options.lora_target_parameters,
         "modules_to_save": options.lora_modules_to_save,
     }
     try:
@@ -108,17 +112,27 @@ def add_adapter(
     tables = [names[table] for table in token_tables(model)]
     both_ends = [names[end] for end in (model.get_input_embeddings(), model.get_output_embeddings()) if end]
     # Saving one end of a tied pair whole unties it, and the other end must still learn the new tokens.
-    if new_tokens and len(tables) == 1 and any(_within(end, whole) for end in both_ends):
-        whole += [end for end in both_ends if not _within(end, whole)]
-    whole = list(dict.fromkeys(whole + [name for name in new_modules if not _within(name, whole)]))
+    if new_tokens and len(tables) == 1 and any(is_within(end, whole) for end in both_ends):
+        whole += [end for end in both_ends if not is_within(end, whole)]
+    whole = list(dict.fromkeys(whole + [name for name in new_modules if not is_within(name, whole)]))
 
     linear = [name for module, name in names.items() if isinstance(module, nn.Linear | Conv1D)]
     has_default = model.config.model_type in TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING
-    if config.target_modules == "all-linear" or not (config.target_modules or has_default):
+    parameters = getattr(config, "target_parameters", None) or []
+    if config.target_modules == "all-linear" or not (config.target_modules or parameters or has_default):
         if getattr(config, "layers_to_transform", None) is not None:  # PEFT would not apply it to full names
             raise PreftuneError("--peft_config has layers_to_transform.", "Name its target_modules too.")
-        config.target_modules = {name for name in linear if not _within(name, [*heads, *whole])}
+        # Named from within the language model, they fit it with its towers and without.
+        stack = f"{names[language_model(model)]}."
+        config.target_modules = {
+            name.removeprefix(stack)
+            for name in linear
+            if not is_within(name, [*heads, *whole, *towers(model)])
+        }
     _existing(model, named_targets, f"{option}target_modules")
+    _check_experts(model, parameters, f"{option}target_parameters")
+    if (unused := towers(model)) and hasattr(config, "exclude_modules"):
+        config.exclude_modules = _excluding(unused, config.exclude_modules)
 
     task = "SEQ_CLS" if role == "reward" else "SEQ_2_SEQ_LM" if seq2seq else "CAUSAL_LM"
     if config.task_type not in (None, task):
@@ -126,7 +140,7 @@ def add_adapter(
     config.task_type, config.modules_to_save = task, whole or None
     if hasattr(config, "fan_in_fan_out"):
         config.fan_in_fan_out = any(isinstance(module, Conv1D) for module in names)
-    if new_tokens and (tables := [table for table in tables if not _within(table, whole)]):
+    if new_tokens and (tables := [table for table in tables if not is_within(table, whole)]):
         if getattr(config, "trainable_token_indices", True):
             raise PreftuneError(
                 "this --peft_config cannot train the chat template's new tokens.",
@@ -143,12 +157,28 @@ def add_adapter(
         ) from error
 
 
+def _excluding(parents: list[str], asked: str | Collection[str] | None) -> str:
+    """PEFT takes one pattern for whole names, or a list of their endings."""
+    patterns = (
+        [asked] if isinstance(asked, str) else [rf"(.*\.)?{re.escape(end)}" for end in sorted(asked or [])]
+    )
+    return "|".join([*(rf"{re.escape(parent)}(\..*)?" for parent in parents), *patterns])
+
+
+def _check_experts(model: nn.Module, wanted: Collection[str], flag: str) -> None:
+    experts = " ".join(sorted({".".join(name.split(".")[-2:]) for name in expert_weights(model)}))
+    for suffix in wanted:
+        if not any(f".{name}".endswith(f".{suffix}") for name, _ in model.named_parameters()):
+            raise PreftuneError(
+                f"{flag} names {suffix}, which the model does not have.",
+                f"Its experts are {experts}." if experts else "Remove it: the model has no experts.",
+            )
+    if experts and not wanted:
+        say("note", f"the experts are not adapted; for that, add {flag} {experts}")
+
+
 def _has_weights(module: nn.Module) -> bool:
     return next(module.parameters(), None) is not None
-
-
-def _within(name: str, parents: list[str]) -> bool:
-    return any(f".{parent}." in f".{name}." for parent in parents)
 
 
 def _existing(model: nn.Module, wanted: list[str], flag: str) -> list[str]:

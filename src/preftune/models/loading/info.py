@@ -17,6 +17,7 @@ from preftune.console import is_quiet
 from preftune.errors import PreftuneError, first_line
 from preftune.kinds import Family, Role
 from preftune.models.fast.families import position_offset
+from preftune.models.loading.classes import can_load_without_towers, needs_multimodal_loader
 from preftune.models.loading.record import Record
 
 _TABLE = re.compile(r"(shared|embed_tokens|embed_in|wte|word_embeddings|lm_head)(\.base_layer)?\.weight$")
@@ -37,6 +38,8 @@ class ModelInfo:
     """The model itself, if it was passed as an object."""
     declared_base: str | None = None
     """The base as an adapter's file names it, even if it was found elsewhere."""
+    leave_out_towers: bool = False
+    """For resuming a run whose checkpoints hold the language model alone."""
 
     @property
     def family(self) -> Family:
@@ -58,7 +61,26 @@ class ModelInfo:
         """How the names of transformers' and PEFT's loaders end."""
         if role == "reward":
             return "SequenceClassification"
-        return "Seq2SeqLM" if self.family == "encoder-decoder" else "CausalLM"
+        if self.family == "encoder-decoder":
+            return "Seq2SeqLM"
+        whole = needs_multimodal_loader(self.config) and not self.is_without_towers
+        return "ImageTextToText" if whole else "CausalLM"
+
+    @property
+    def is_without_towers(self) -> bool:
+        """A multimodal checkpoint that is loaded as its language model, since the adapter was trained so."""
+        if not can_load_without_towers(self.config) or self.role == "reward":
+            return False
+        keys = self.adapter_shapes
+        return self.leave_out_towers or (bool(keys) and not any("language_model." in key for key in keys))
+
+    @property
+    def stored_quantization(self) -> dict[str, Any]:
+        """The settings of a checkpoint that comes quantised."""
+        for config in (self.config, self.config.get_text_config()):
+            if settings := getattr(config, "quantization_config", None):
+                return settings if isinstance(settings, dict) else settings.to_dict()
+        return {}
 
     @property
     def saved_as_classifier(self) -> bool:

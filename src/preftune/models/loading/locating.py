@@ -6,10 +6,10 @@ from typing import Any
 
 import transformers
 from torch import nn
-from transformers.models.auto import modeling_auto
 
 from preftune.config.common import ModelOptions
 from preftune.errors import PreftuneError
+from preftune.models.loading.classes import is_a_language_model
 from preftune.models.loading.info import ModelInfo, find_file, loading, unwrap
 from preftune.models.loading.record import Record
 from preftune.run_format import MERGED_BASE, RECORD_FILE
@@ -46,16 +46,7 @@ def locate(
     info = _locate_name(model, revision, trust_remote_code, base) if named else _describe(model)
     if base and (info.adapter is None or not named):
         raise PreftuneError(f"--base_model is given, but {info.name} is not a saved adapter.", "Remove it.")
-    kind = type(info.config)
-    runnable = (
-        [modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING]
-        if info.family == "encoder-decoder"
-        else [
-            modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING,
-            modeling_auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
-        ]
-    )
-    if not any(kind in mapping for mapping in runnable) and not getattr(info.config, "auto_map", None):
+    if not is_a_language_model(info.config):
         raise PreftuneError(
             f"{info.name} is a {info.config.model_type} model, not a language model.", "Give --model one."
         )

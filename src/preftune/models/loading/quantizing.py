@@ -1,4 +1,4 @@
-"""Frozen weights in 4 or 8 bits, by bitsandbytes (Dettmers et al. 2022 and 2023)."""
+"""Frozen weights in 4 or 8 bits: by bitsandbytes (Dettmers et al. 2022 and 2023), or as they come."""
 
 from typing import Any
 
@@ -6,12 +6,16 @@ import transformers
 from transformers.pytorch_utils import Conv1D
 
 from preftune.config.common import ModelOptions
-from preftune.errors import require_package
+from preftune.console import say
+from preftune.errors import PreftuneError, require_package
 from preftune.kinds import Quantization
 from preftune.models.devices import Compute
 from preftune.models.loading.info import ModelInfo
+from preftune.models.parts import expert_weights
 
 _HEADS = ["lm_head", "embed_out", "score", "classifier", "pre_classifier", ".*pooler"]
+_WIDENED = {"fp8": "FineGrainedFP8Config", "mxfp4": "Mxfp4Config"}
+"""Their kernels have no gradient and need particular GPUs, so these are dequantised as they are loaded."""
 
 
 def quantization_of(info: ModelInfo, options: ModelOptions) -> Quantization | None:
@@ -24,13 +28,40 @@ def quantization_of(info: ModelInfo, options: ModelOptions) -> Quantization | No
     else:
         declined = False in (options.load_in_4bit, options.load_in_8bit)
         chosen = info.record.quantization if info.record and not declined and info.live is None else None
-    if chosen:
-        require_package("bitsandbytes", f"loading {info.name} in {8 if chosen == 'int8' else 4} bits")
+    bits = 8 if chosen == "int8" else 4
+    if chosen and (stored := info.stored_quantization) and not stored.get(f"load_in_{bits}bit"):
+        raise PreftuneError(
+            f"{info.weights[0]} comes quantised ({stored_method(info)}), and cannot be quantised again.",
+            f"Remove --load_in_{bits}bit, or give --model its unquantised release.",
+        )
+    if chosen or stored_method(info) == "bitsandbytes":
+        require_package(
+            "bitsandbytes", f"loading {info.name} " + (f"in {bits} bits" if chosen else "quantised")
+        )
     return chosen
 
 
-def loading_options(quantization: Quantization | None, compute: Compute) -> dict[str, Any]:
+def stored_method(info: ModelInfo) -> str | None:
+    if not (stored := info.stored_quantization):
+        return None
+    method = stored.get("quant_method", "bitsandbytes")  # its oldest checkpoints do not say
+    return getattr(method, "value", method)
+
+
+def stays_quantized(info: ModelInfo) -> bool:
+    """Whether it comes quantised, and is also run so."""
+    return bool(info.stored_quantization) and (info.live is not None or stored_method(info) not in _WIDENED)
+
+
+def loading_options(info: ModelInfo, quantization: Quantization | None, compute: Compute) -> dict[str, Any]:
     """For `from_pretrained`. Heads are spared: a new one is trained, and a tied one is the embedding."""
+    on_the_device = {"device_map": {"": compute.device}}
+    if stays_quantized(info):
+        return on_the_device
+    if method := stored_method(info):
+        say("note", f"{info.weights[0]} is stored in {method}, and is loaded in {compute.dtype_name}")
+        settings = info.stored_quantization | {"dequantize": True}
+        return {"quantization_config": getattr(transformers, _WIDENED[method]).from_dict(settings)}
     if quantization is None:
         return {}
     settings = transformers.BitsAndBytesConfig(
@@ -41,7 +72,18 @@ def loading_options(quantization: Quantization | None, compute: Compute) -> dict
         bnb_4bit_compute_dtype=compute.dtype,
         llm_int8_skip_modules=_HEADS,
     )
-    return {"quantization_config": settings, "device_map": {"": compute.device}}
+    return {"quantization_config": settings, **on_the_device}
+
+
+def say_if_experts_unquantized(model: Any) -> None:
+    experts = [weight for weight in expert_weights(model).values() if weight.is_floating_point()]
+    if experts and getattr(model, "is_quantized", False):
+        share = sum(weight.numel() for weight in experts) / model.num_parameters()
+        size = sum(weight.nbytes for weight in experts) / 1e9
+        say(
+            "warning",
+            f"only linear layers are quantised, not the experts: {share:.0%} of the weights, {size:.1f} GB",
+        )
 
 
 def keep_trainable(model: Any) -> None:

@@ -17,7 +17,7 @@ from preftune.errors import PreftuneError
 from preftune.kinds import Quantization, Role
 from preftune.models.loading import tokenizer as tokens
 from preftune.models.loading.info import ModelInfo
-from preftune.models.loading.quantizing import quantization_of
+from preftune.models.loading.quantizing import quantization_of, stays_quantized
 
 _DEFAULT_MAX_LENGTH = 1024
 
@@ -38,6 +38,10 @@ class ModelSpec:
     quantization: Quantization | None = None
     label: int | None = None
     """For a classifier that is used as a reward, the output to take."""
+
+    @property
+    def is_quantized(self) -> bool:
+        return bool(self.quantization) or stays_quantized(self.info)
 
 
 def make_spec(

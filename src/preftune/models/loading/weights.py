@@ -5,8 +5,8 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
-import transformers
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 from xxhash import xxh3_64
 
 from preftune.config.common import ModelOptions
@@ -14,10 +14,18 @@ from preftune.config.training import TrainOptions
 from preftune.console import say
 from preftune.errors import PreftuneError
 from preftune.models.devices import Compute
+from preftune.models.loading.classes import can_load_without_towers, loader_for
 from preftune.models.loading.embeddings import grow_vocabulary, never_trained, resize_vocabulary
 from preftune.models.loading.info import ModelInfo, loading, unwrap
-from preftune.models.loading.quantizing import dequantize, keep_trainable, loading_options, placed
+from preftune.models.loading.quantizing import (
+    dequantize,
+    keep_trainable,
+    loading_options,
+    placed,
+    say_if_experts_unquantized,
+)
 from preftune.models.loading.spec import ModelSpec
+from preftune.models.parts import towers
 from preftune.run_format import REPLACED_WEIGHTS
 
 _VALUES_OF_EACH_TENSOR = 4096
@@ -37,9 +45,9 @@ def check_adapter_options(spec: ModelSpec, options: TrainOptions) -> None:
         from preftune.models.loading.adapters import adapter_config
 
         adapter_config(options)
-    if spec.quantization and not options.use_peft and info.adapter is None:
+    if spec.is_quantized and not options.use_peft and info.adapter is None:
         raise PreftuneError("quantised weights cannot be trained themselves.", "Add --use_peft.")
-    if spec.quantization and options.merge_adapter:
+    if spec.is_quantized and options.merge_adapter:
         raise PreftuneError(
             "--merge_adapter cannot merge into quantised weights.",
             "Run `preftune export` first, and train on its result.",
@@ -55,17 +63,19 @@ def check_adapter_options(spec: ModelSpec, options: TrainOptions) -> None:
         )
 
 
-def load_for_training(spec: ModelSpec, options: TrainOptions, compute: Compute) -> LoadedModel:
+def load_for_training(
+    spec: ModelSpec, options: TrainOptions, compute: Compute, *, sharded: bool = False
+) -> LoadedModel:
+    """Weights to be `sharded` stay mapped from their files, in their own type, for the engine to cast."""
     info, role = spec.info, spec.role
     continued = info.adapter is not None and not options.merge_adapter
     frozen_base = options.use_peft or info.adapter is not None
-    model, new_modules, added = _load(
-        info,
-        spec,
-        options,
-        compute if frozen_base else replace(compute, dtype=torch.float32),
-        trainable=True,
-    )
+    compute = compute.on_cpu() if sharded else compute
+    dtype = compute.dtype if frozen_base else torch.float32
+    # Merging needs them whole, and rounding to float16 changes their fingerprint.
+    if sharded and not options.merge_adapter and dtype != torch.float16:
+        dtype = info.config.dtype if info.config.dtype in (torch.float32, torch.bfloat16) else dtype
+    model, new_modules, added = _load(info, spec, options, replace(compute, dtype=dtype), trainable=True)
     mark = fingerprint(model, without=new_modules)
     merged_base = None
     if options.merge_adapter:
@@ -98,6 +108,9 @@ def load_for_training(spec: ModelSpec, options: TrainOptions, compute: Compute) 
             body, options, role, new_modules, new_tokens, None if merged_base else info.revision
         )
 
+    if info.live is None:  # they get no gradient, but would be given room for one, and might decay
+        for name in towers(body):
+            body.get_submodule(name).requires_grad_(False)
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise PreftuneError("all of the model's weights are frozen.", "Unfreeze some, or pass use_peft=True.")
     if role == "reward":
@@ -106,7 +119,7 @@ def load_for_training(spec: ModelSpec, options: TrainOptions, compute: Compute) 
     else:
         body.generation_config.eos_token_id = spec.end_ids
     for parameter in model.parameters():
-        if parameter.requires_grad:
+        if parameter.requires_grad and not sharded:
             # Small updates would round away in half precision. Weights that are still mapped from their
             # file are misaligned, and would be copied a page at a time when they are first written.
             parameter.data = parameter.data.to(torch.float32, copy=info.live is None)
@@ -181,8 +194,9 @@ def _load(
             name = f"{info.weights[0]}, the base of {info.name},"
             warn_if_replaced(name, info.record.base_fingerprint, model, new_modules)
         keep_trainable(model)
-        if dequantized and spec.quantization:
+        if dequantized and getattr(model, "is_quantized", False):
             model = dequantize(model)
+        say_if_experts_unquantized(model)
         if info.adapter_tables:  # they fit only at the size that they were saved in
             resize_vocabulary(model, info.vocabulary_size)
         added = range(0) if info.adapter_tables else grow_vocabulary(model, size)
@@ -205,14 +219,16 @@ def _from_pretrained(
     # Only eager attention applies Gemma 2's soft cap.
     soft_capped = getattr(info.config.get_text_config(), "attn_logit_softcapping", None)
     attention = options.attn_implementation or ("eager" if soft_capped else None)
-    loader = getattr(transformers, f"AutoModelFor{info.auto_class(role)}")
+    loader = loader_for(info.config, info.auto_class(role))
+    if role != "reward" and info.is_without_towers:
+        say("note", f"{info.name} was trained without the vision tower of {name}, so that is left out")
     one_output = {"id2label": {0: "LABEL_0"}, "label2id": {"LABEL_0": 0}, "ignore_mismatched_sizes": True}
     model, report = loader.from_pretrained(
         name,
         revision=revision,
         trust_remote_code=info.trust_remote_code,
         dtype=compute.dtype,
-        **loading_options(spec.quantization, compute),
+        **loading_options(info, spec.quantization, compute),
         attn_implementation=attention,
         output_loading_info=True,
         use_kernels=False,  # they are chosen by training mode, which we stay out of, and may have no gradient
@@ -225,6 +241,8 @@ def _from_pretrained(
         raise PreftuneError(
             f"{name} has no weights for {lacking[0]}.", "Give --model a complete language model."
         )
+    if head := [key for key in report["unexpected_keys"] if key.startswith(("v_head.", "value_head."))]:
+        say("warning", f"{name} has a value head among its weights ({min(head)}), which is not used")
     if replaced and info.adapter is None:
         say(
             "note",
@@ -248,6 +266,12 @@ def fingerprint(model: nn.Module, without: Collection[str] = ()) -> str:
     It is stored in run folders, so it must not change. `without` names modules that have no trained weights.
     """
     digests = []
+    if (
+        isinstance(body := unwrap(model), PreTrainedModel)
+        and body.can_generate()
+        and can_load_without_towers(body.config)
+    ):
+        without = [*without, *towers(body)]  # the same with them and without
     for name, parameter in model.named_parameters():
         if not any(f".{module}." in f".{name}" for module in without):
             values = parameter.data.flatten()[:_VALUES_OF_EACH_TENSOR].to("cpu", torch.bfloat16)
@@ -257,7 +281,7 @@ def fingerprint(model: nn.Module, without: Collection[str] = ()) -> str:
 
 def has_a_fingerprint(spec: ModelSpec, compute: Compute) -> bool:
     """Quantising and float16 change it."""
-    return not spec.quantization and compute.dtype != torch.float16
+    return not spec.is_quantized and compute.dtype != torch.float16
 
 
 def warn_if_replaced(

@@ -1,7 +1,8 @@
-"""Make a scorer: on the fast path where that is known to work and proves it on this model, else plain."""
+"""Make a scorer: on the fastest path that proves itself on this model."""
 
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import torch
@@ -12,10 +13,11 @@ from preftune.console import say
 from preftune.data.trees import Tree
 from preftune.distributed import Distributed
 from preftune.errors import PreftuneError
+from preftune.kinds import Sharding
 from preftune.models.budget import fit_budget
 from preftune.models.devices import Compute, choose_compute
 from preftune.models.fast.base import FastScorer
-from preftune.models.fast.families import why_not_fast
+from preftune.models.fast.capability import why_not_packed
 from preftune.models.fast.seq2seq import FastSeq2SeqScorer
 from preftune.models.fast.stack import FastStackScorer
 from preftune.models.fast.varlen import try_varlen
@@ -23,10 +25,11 @@ from preftune.models.loading.info import ModelInfo, require_role, unwrap
 from preftune.models.loading.spec import ModelSpec
 from preftune.models.loading.tokenizer import load_tokenizer
 from preftune.models.loading.weights import has_a_fingerprint, load_trained, warn_if_replaced
-from preftune.models.patches import compiled
+from preftune.models.patches import attending_with, compiled
 from preftune.models.probe import disagreement, probe_trees, tolerance_for
-from preftune.models.scoring.plain import PlainScorer
+from preftune.models.scoring.plain import ChunkedHeadScorer, PlainScorer
 from preftune.models.scoring.scorer import Scorer
+from preftune.models.scoring.value_head import say_if_value_head_unused
 
 
 def load_scorer(
@@ -34,6 +37,8 @@ def load_scorer(
 ) -> Scorer:
     """A trained model, for inference."""
     compute = choose_compute(options, distributed)
+    if not info.record:  # a run of ppo is known to be a policy
+        say_if_value_head_unused(info)
     return choose_scorer(load_trained(info, spec, options, compute), spec, options, compute)
 
 
@@ -44,43 +49,49 @@ def choose_scorer(
     compute: Compute,
     *,
     training: bool = False,
-    sharded: bool = False,
+    sharding: Sharding = "nothing",
 ) -> Scorer:
-    """With the token budget fitted to the memory that is left. Weights to be `sharded` are on the CPU."""
-    scorer = _fastest(model.eval(), spec, options, compute.on_cpu() if sharded else compute)
-    scorer.compute = compute
-    if sharded:
+    """With the token budget fitted to the memory that is left. Weights to be sharded are on the CPU."""
+    body = unwrap(model.eval())
+    if sharding == "weights":
+        # As they are in their files, and with an attention that a CPU has.
+        with attending_with(body, "eager"):
+            scorer = _fastest(body, spec, options, replace(compute.on_cpu(), dtype=body.dtype))
+        scorer.compute = compute
         try_varlen(scorer)
-    as_run = replace(options, fast_path=scorer.path == "fast")
-    fit_budget(
-        model, as_run, compute, training=training, shards=compute.distributed.world_size if sharded else 1
-    )
+    else:
+        scorer = _fastest(body, spec, options, compute)
+    fit_budget(model, options, compute, path=scorer.path, training=training, sharding=sharding)
     return scorer
 
 
 def _fastest(model: Any, spec: ModelSpec, options: ModelOptions, compute: Compute) -> Scorer:
-    body = unwrap(model)
-    plain = PlainScorer(body, spec.role, compute)
+    plain = PlainScorer(model, spec.role, compute)
     plain.output = spec.label or 0
     if not options.fast_path:
         return plain
-    obstacle = why_not_fast(body)
-    if obstacle is None:
-        fast = _fast_scorer(body, spec, compute)
-        fast.output = plain.output
-        trees = probe_trees(spec)
-        try_varlen(fast)
-        obstacle = disagreement(
-            lambda: _probed(fast, trees), _probed(plain, trees), tolerance_for(body, compute)
-        )
-    if obstacle is not None:
-        say("note", f"using the slower, plain path instead of the fast one: {obstacle}")
-        return plain
-    if options.attn_implementation:
-        say(
-            "note", "the fast path scores with its own attention; --attn_implementation is for the plain path"
-        )
-    return fast
+    trees = probe_trees(spec)
+    expected = cache(lambda: _probed(plain, trees))
+
+    def differs(scorer: Scorer) -> str | None:
+        scorer.output = plain.output
+        try_varlen(scorer)
+        return disagreement(lambda: _probed(scorer, trees), expected(), tolerance_for(model, compute))
+
+    obstacle = why_not_packed(model, spec, compute)
+    if obstacle is None and (obstacle := differs(fast := _fast_scorer(model, spec, compute))) is None:
+        if options.attn_implementation:
+            say(
+                "note",
+                "the fast path scores with its own attention; --attn_implementation is for the plain path",
+            )
+        return fast
+    padded = ChunkedHeadScorer(model, spec.role, compute)
+    if spec.role == "policy" and spec.info.family == "decoder" and differs(padded) is None:
+        say("note", f"padding rows instead of packing them, which is slower: {obstacle}")
+        return padded
+    say("note", f"using the slower, plain path instead of the fast one: {obstacle}")
+    return plain
 
 
 def compiles(scorer: Scorer, spec: ModelSpec) -> bool:

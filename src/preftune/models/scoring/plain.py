@@ -1,6 +1,7 @@
 """The plain path: the model's own forward on right-padded rows. It serves any architecture."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -8,8 +9,12 @@ from torch import Tensor
 from transformers.modeling_outputs import BaseModelOutput
 
 from preftune.data.trees import Ids, Tokens, Tree
-from preftune.models.fast.head import token_log_probs
+from preftune.models.fast.families import logit_changes
+from preftune.models.fast.head import Head, token_log_probs
+from preftune.models.fast.packing import Indices
+from preftune.models.parts import body_of
 from preftune.models.patches import head_inputs
+from preftune.models.routing import without_router_logits
 from preftune.models.scoring.scorer import Scorer
 from preftune.tensors import to_device
 
@@ -20,11 +25,8 @@ class PlainScorer(Scorer):
     def log_probs(self, trees: Sequence[Tree]) -> tuple[Tensor, Tensor | None]:
         with head_inputs(self.model, self.value_head is not None) as states:
             logits, paths = self._next_token_logits(trees)
-        rows = np.concatenate([np.full(path.scored.sum(), row) for row, path in enumerate(paths)])
-        columns = np.concatenate([np.flatnonzero(path.scored) - 1 for path in paths])
-        targets = np.concatenate([path.ids[path.scored] for path in paths])
-        places = self.tensor(rows), self.tensor(columns)
-        log_probs = token_log_probs(logits[places].float(), self.tensor(targets), self.temperature)
+        places, targets = self._scored_places(paths)
+        log_probs = token_log_probs(logits[places].float(), targets, self.temperature)
         return log_probs, states[0][places] if states else None
 
     def label_logits(self, trees: Sequence[Tree]) -> Tensor:
@@ -43,12 +45,30 @@ class PlainScorer(Scorer):
             return torch.cat([self._logits([row])[:, self.output] for row in rows])
         return self._logits(rows)[:, self.output]
 
+    def token_places(self, trees: Sequence[Tree]) -> list[Indices]:
+        if self.role == "judge":
+            lengths = [len(tree.paths()[0]) for tree in trees]
+        else:
+            lengths = [len(path) for tree in trees for path in tree.paths()]
+        unread = self.role != "reward"  # a last token predicts nothing
+        places = [row * max(lengths) + np.arange(length - unread) for row, length in enumerate(lengths)]
+        if self.role == "judge":
+            return [own for own, tree in zip(places, trees, strict=True) for _ in tree.branches]
+        return places
+
     def cost(self, tree: Tree, depth: int) -> int:
         return depth * (1 if self.role == "judge" else len(tree.branches))
 
     @property
     def _pad_id(self) -> int | None:
         return getattr(self.model.config.get_text_config(), "pad_token_id", None)
+
+    def _scored_places(self, paths: list[Tokens]) -> tuple[tuple[Tensor, Tensor], Tensor]:
+        """The rows and columns that predict the scored tokens, and those tokens."""
+        rows = np.concatenate([np.full(path.scored.sum(), row) for row, path in enumerate(paths)])
+        columns = np.concatenate([np.flatnonzero(path.scored) - 1 for path in paths])
+        targets = np.concatenate([path.ids[path.scored] for path in paths])
+        return (self.tensor(rows), self.tensor(columns)), self.tensor(targets)
 
     def _next_token_logits(self, trees: Sequence[Tree]) -> tuple[Tensor, list[Tokens]]:
         """With the sequences that they belong to."""
@@ -68,12 +88,38 @@ class PlainScorer(Scorer):
         return output.logits, paths
 
     def _logits(self, rows: list[Ids]) -> Tensor:
+        return self.model(**self._inputs(rows)).logits
+
+    def _inputs(self, rows: list[Ids]) -> dict[str, Any]:
         ids, mask = self._padded(rows)
         options = {"use_cache": False} if hasattr(self.model.config.get_text_config(), "use_cache") else {}
-        return self.model(input_ids=ids, attention_mask=mask, **options).logits
+        return {
+            "input_ids": ids,
+            "attention_mask": mask,
+            **options,
+            **without_router_logits(self.model.config),
+        }
 
     def _padded(self, rows: list[Ids]) -> tuple[Tensor, Tensor]:
         return padded(rows, self.compute.device, fill=(self._pad_id or 0) if self.role == "reward" else 0)
+
+
+class ChunkedHeadScorer(PlainScorer):
+    """For a decoder whose rows cannot be packed: its own layers on padded rows, and the fast path's head."""
+
+    path = "padded"
+
+    def log_probs(self, trees: Sequence[Tree]) -> tuple[Tensor, Tensor]:
+        paths, model = [path for tree in trees for path in tree.paths()], self.model
+        places, targets = self._scored_places(paths)
+        states = body_of(model)(**self._inputs([path.ids for path in paths]))[0][places]
+        head = Head(
+            model.get_output_embeddings(),
+            self.compute.dtype,
+            owns_gradients=self.owns_gradients,
+            **logit_changes(model.config),
+        )
+        return head.log_probs(states, targets, self.temperature), states
 
 
 def padded(

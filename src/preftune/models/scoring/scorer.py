@@ -1,8 +1,8 @@
 """The one interface through which a model scores token trees, and the micro-batches that it is given."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import numpy as np
@@ -13,7 +13,10 @@ from preftune.data.examples import name_rows
 from preftune.data.trees import Item, Tree
 from preftune.errors import NotFinite
 from preftune.kinds import Role
-from preftune.models.devices import Compute
+from preftune.models.devices import Compute, without_cudnn_attention
+from preftune.models.fast.packing import Indices
+from preftune.models.precision import uncast_adapter_inputs
+from preftune.models.routing import experts_per_token, load_balancing_loss, router_logits
 from preftune.progress import progress
 from preftune.tensors import to_device
 
@@ -31,6 +34,8 @@ class Scores(NamedTuple):
     """What was summed, as [branches, tokens] with zeros after each completion."""
     values: Tensor | None = None
     """Likewise, what a value head expects before each token."""
+    router_loss: Tensor | None = None
+    """For each branch, the load-balancing loss of a mixture of experts."""
 
     def sum_of_outputs(self) -> Tensor:
         """A number whose gradient reaches every weight that took part."""
@@ -72,8 +77,18 @@ class Scorer(nn.Module):
         """DeepSpeed holds them. So the same goes for training, and a failed micro-batch cannot be undone."""
         self.owns_gradients = False
         """There are no DDP or FSDP hooks, so embedding gradients may be sparse, or be added in place."""
+        self.balances_experts = False
+        """A pass with gradients also gives the routers' loss."""
 
     def forward(self, trees: Sequence[Tree]) -> Scores:
+        if not (self.balances_experts and torch.is_grad_enabled()):
+            return self._scores(trees)
+        with router_logits(self.model) as logits:
+            scores = self._scores(trees)
+        top_k = experts_per_token(self.model.config)
+        return scores._replace(router_loss=load_balancing_loss(logits, self.token_places(trees), top_k))
+
+    def _scores(self, trees: Sequence[Tree]) -> Scores:
         if self.role == "policy":
             return self._of_completions(trees)
         with self.compute.autocast():
@@ -102,8 +117,11 @@ class Scorer(nn.Module):
     def trained(self) -> dict[str, nn.Parameter]:
         return {name: parameter for name, parameter in self.named_parameters() if parameter.requires_grad}
 
-    def patched(self) -> AbstractContextManager[None]:
-        return nullcontext()
+    @contextmanager
+    def patched(self) -> Iterator[None]:
+        # A checkpointed layer chooses its attention's kernel again, in the backward pass.
+        with without_cudnn_attention(), uncast_adapter_inputs(self.model, self.compute):
+            yield
 
     def log_probs(self, trees: Sequence[Tree]) -> tuple[Tensor, Tensor | None]:
         """Of each scored token and, at least for a value head, the hidden state that predicts it."""
@@ -114,6 +132,10 @@ class Scorer(nn.Module):
         raise NotImplementedError
 
     def rewards(self, trees: Sequence[Tree]) -> Tensor:
+        raise NotImplementedError
+
+    def token_places(self, trees: Sequence[Tree]) -> list[Indices]:
+        """For each branch, where the tokens that are read for it lie in the model's flattened input."""
         raise NotImplementedError
 
     def cost(self, tree: Tree, depth: int) -> int:

@@ -9,10 +9,9 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from preftune.data.trees import Tree
-from preftune.models.patches import layers_of
 from preftune.models.scoring.scorer import Scores
 from preftune.training.engines.base import Engine, make_optimizer
-from preftune.training.engines.gathered import GatheredModel
+from preftune.training.engines.gathered import GatheredModel, cast_in_turn
 
 
 class Fsdp(Engine):
@@ -24,7 +23,7 @@ class Fsdp(Engine):
         self._gathered_model, compute = GatheredModel(self.scorer), self.scorer.compute
         self.scorer = self._gathered_model.sharded_copy
         mesh = init_device_mesh(compute.device.type, (compute.distributed.world_size,))
-        for module in (*layers_of(self.scorer.model, "--fsdp"), self.scorer):
+        for module in cast_in_turn(self.scorer, "--fsdp"):
             fully_shard(module, mesh=mesh, reshard_after_forward=True)
         assert all(isinstance(parameter, DTensor) for parameter in self.scorer.parameters())
         self.optimizer = make_optimizer(self.scorer.parameters(), self._options)

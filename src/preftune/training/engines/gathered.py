@@ -1,12 +1,14 @@
 """A sharded copy trains. The model that was handed in stays an ordinary one, to sample from and to save."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from copy import deepcopy
 from typing import Literal
 
 import torch
 from torch import Tensor, nn
 
+from preftune.models.parts import layers_of
+from preftune.models.precision import castable
 from preftune.models.scoring.scorer import Scorer
 
 
@@ -45,3 +47,15 @@ class GatheredModel:
             parameter.data = torch.empty(0, dtype=parameter.dtype)
         self._scorer.to(self._scorer.compute.device)
         self._filled = None
+
+
+def cast_in_turn(scorer: Scorer, option: str) -> Iterator[nn.Module]:
+    """Each layer, and then the whole, to be sharded before the next is read from its file."""
+    frozen = {p for p in castable(scorer.model, scorer.compute.dtype) if not p.requires_grad}
+    waiting = {parameter for parameter in scorer.parameters() if parameter.is_floating_point()}
+    for module in (*layers_of(scorer.model, option), scorer):
+        for parameter in [parameter for parameter in module.parameters() if parameter in waiting]:
+            waiting.remove(parameter)
+            dtype = scorer.compute.dtype if parameter in frozen else torch.float32
+            parameter.data = parameter.data.to(dtype)
+        yield module

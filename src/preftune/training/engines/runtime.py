@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args
 
 import torch
 from accelerate import Accelerator, DistributedDataParallelKwargs, InitProcessGroupKwargs
@@ -17,6 +17,7 @@ from preftune.config.training import TrainOptions
 from preftune.console import say
 from preftune.distributed import Distributed
 from preftune.errors import PreftuneError, require_package
+from preftune.kinds import Sharding
 from preftune.models.devices import choose_compute
 from preftune.models.loading.spec import ModelSpec
 from preftune.models.scoring.scorer import Scorer
@@ -72,16 +73,20 @@ def check_runtime(options: TrainOptions, spec: ModelSpec, distributed: Distribut
         raise PreftuneError(
             "sharded weights cannot be compiled.", "Remove --torch_compile, or use neither --fsdp nor ZeRO 3."
         )
-    if spec.quantization and shards_weights(options, distributed):
+    if spec.is_quantized and shards_weights(options, distributed):
         raise PreftuneError(
             "quantised weights cannot be sharded.", "Load them unquantised, or use neither --fsdp nor ZeRO 3."
         )
 
 
-def shards_weights(options: TrainOptions, distributed: Distributed) -> bool:
+def sharding_of(options: TrainOptions, distributed: Distributed) -> Sharding:
     if options.deepspeed:
-        return read_settings(options)["zero_optimization"]["stage"] == 3
-    return options.fsdp and distributed.world_size > 1
+        return get_args(Sharding)[read_settings(options)["zero_optimization"]["stage"]]
+    return "weights" if options.fsdp and distributed.world_size > 1 else "nothing"
+
+
+def shards_weights(options: TrainOptions, distributed: Distributed) -> bool:
+    return sharding_of(options, distributed) == "weights"
 
 
 def join(options: TrainOptions, distributed: Distributed) -> Accelerator:

@@ -13,10 +13,10 @@ from deepspeed import utils, zero
 from torch import Tensor, nn
 
 from preftune.data.trees import Tree
-from preftune.models.patches import layers_of
+from preftune.models.parts import layers_of
 from preftune.models.scoring.scorer import Scores
 from preftune.training.engines.base import Engine, OptimizerState, make_optimizer
-from preftune.training.engines.gathered import GatheredModel
+from preftune.training.engines.gathered import GatheredModel, cast_in_turn
 from preftune.training.engines.zero_config import settings_for
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -53,15 +53,16 @@ class Zero(Engine):
         self._pending = self._refusing = False
 
     def _partition(self, settings: dict[str, Any]) -> None:
-        """A weight at a time. Left to itself, DeepSpeed would first put all of them on the device."""
+        """A layer at a time. Left to itself, DeepSpeed would first put all of them on the device."""
         offload = settings["zero_optimization"].get("offload_param", {})
-        zero.Init(
-            self.scorer,
-            config_dict_or_path=settings,
-            dtype=torch.float32,
-            remote_device=offload.get("device"),
-            pin_memory=offload.get("pin_memory", False),
-        )
+        for module in cast_in_turn(self.scorer, "ZeRO 3"):
+            zero.Init(
+                module,
+                config_dict_or_path=settings,
+                dtype=torch.float32,
+                remote_device=offload.get("device"),
+                pin_memory=offload.get("pin_memory", False),
+            )
         for buffer in self.scorer.buffers():
             buffer.data = buffer.data.to(self.scorer.compute.device)
 

@@ -15,7 +15,9 @@ from preftune.data.transcripts import to_transcript
 from preftune.evaluation.text import markdown_table
 from preftune.methods import METHODS
 from preftune.methods.base import BaseMethod
+from preftune.models.loading.classes import missing_classifier
 from preftune.models.loading.spec import ModelSpec
+from preftune.models.parts import is_multimodal
 from preftune.naming import short_name
 from preftune.placeholders import Form
 
@@ -96,19 +98,11 @@ def _use(spec: ModelSpec, columns: Columns, *, adapter: bool) -> list[str]:
 def _usage(spec: ModelSpec, columns: Columns, adapter: bool) -> str:
     """Code that loads and calls the model without preftune."""
     reward = spec.role == "reward"
-    loader = ("AutoPeftModelFor" if adapter else "AutoModelFor") + spec.info.auto_class(spec.role)
-    outputs = ", num_labels=1, ignore_mismatched_sizes=True" if adapter and reward else ""
-    lines = [
-        f"from {'peft' if adapter else 'transformers'} import {loader}",
-        "from transformers import AutoTokenizer",
-        "",
-        "folder = '.'  # this folder",
-        "tokenizer = AutoTokenizer.from_pretrained(folder)",
-        f"model = {loader}.from_pretrained(folder, dtype='float32'{outputs})",
-    ]
+    lines = _loading(spec, adapter)
     if adapter and spec.role != "judge":  # PEFT takes these from the base model
+        text = ".text_config" if is_multimodal(spec.info.config) else ""
         ends = f"model.generation_config.eos_token_id = {spec.end_ids}"
-        lines.append("model.config.pad_token_id = tokenizer.pad_token_id" if reward else ends)
+        lines.append(f"model.config{text}.pad_token_id = tokenizer.pad_token_id" if reward else ends)
     forced = []
     if languages := language_tokens(spec.tokenizer):
         source, target = _languages(spec.processor.config, languages)
@@ -120,6 +114,45 @@ def _usage(spec: ModelSpec, columns: Columns, adapter: bool) -> str:
     completion = f"tokenizer.decode(model.generate(**inputs, max_new_tokens=8{language})[0])"
     result = "model(**inputs).logits.item()" if reward else completion
     return "\n".join([*lines, f"inputs = {_inputs(spec, columns)}", f"print({result})"])
+
+
+def _loading(spec: ModelSpec, adapter: bool) -> list[str]:
+    kind, reward = spec.info.auto_class(spec.role), spec.role == "reward"
+    made = missing_classifier(spec.info.config) if reward else None
+    outputs = ", num_labels=1, ignore_mismatched_sizes=True" if adapter and reward else ""
+    by_peft = adapter and not made and kind != "ImageTextToText"  # it has no loader for those
+    loader = made.__name__ if made else ("AutoPeftModelFor" if by_peft else "AutoModelFor") + kind
+    imports, definition = [f"from {'peft' if by_peft else 'transformers'} import {loader}"], []
+    if made:
+        parent, config = made.__bases__[1].__name__, made.config_class.__name__
+        imports = [
+            f"from transformers import {config}, {parent}",
+            "from transformers.modeling_layers import GenericForSequenceClassification",
+        ]
+        definition = [
+            f"class {loader}(GenericForSequenceClassification, {parent}):",
+            f"    config_class = {config}  # transformers has no classifier for this architecture",
+            "",
+        ]
+    loading = [f"model = {loader}.from_pretrained(folder, dtype='float32'{outputs})"]
+    if adapter and not by_peft:
+        imports.insert(0, "from peft import PeftConfig, PeftModel")
+        loading = [
+            "base = PeftConfig.from_pretrained(folder).base_model_name_or_path",
+            f"model = {loader}.from_pretrained(base, dtype='float32'{outputs})",
+            "if len(tokenizer) > model.get_input_embeddings().num_embeddings:",
+            "    model.resize_token_embeddings(len(tokenizer))",
+            "model = PeftModel.from_pretrained(model, folder)",
+        ]
+    return [
+        *imports,
+        "from transformers import AutoTokenizer",
+        "",
+        *definition,
+        "folder = '.'  # this folder",
+        "tokenizer = AutoTokenizer.from_pretrained(folder)",
+        *loading,
+    ]
 
 
 def _languages(config: ProcessorConfig, known: dict[str, int]) -> list[str]:

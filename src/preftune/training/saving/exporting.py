@@ -20,6 +20,7 @@ from preftune.models.devices import choose_compute
 from preftune.models.loading.adapters import merged
 from preftune.models.loading.info import unwrap
 from preftune.models.loading.locating import locate, locate_model
+from preftune.models.loading.quantizing import stays_quantized
 from preftune.models.loading.record import Record, saved_columns
 from preftune.models.loading.spec import ModelSpec
 from preftune.models.loading.tokenizer import load_tokenizer
@@ -58,7 +59,12 @@ def export(options: ExportOptions, target: Path) -> tuple[dict[str, Any], ModelS
             "warning",
             f"its clients will have to pass the chat_template_kwargs of its training: {quote(variables)}",
         )
-    if options.merge_into and not spec.quantization:
+    if options.merge_into == "original" and stays_quantized(info):
+        raise PreftuneError(
+            f"{info.weights[0]} comes quantised, so it has no original weights.",
+            "Remove --merge_into, or name its unquantised release with --base_model.",
+        )
+    if options.merge_into and not spec.is_quantized:
         raise PreftuneError(
             f"--merge_into is given, but {info.name} was not trained quantised.", "Remove it."
         )
@@ -66,7 +72,7 @@ def export(options: ExportOptions, target: Path) -> tuple[dict[str, Any], ModelS
         raise PreftuneError("an export is not quantised.", "Remove --load_in_4bit or --load_in_8bit.")
     before = replace(evaluator).scores()  # on a copy, which lets go of its weights
 
-    base = options.merge_into or ("dequantized" if spec.quantization else "original")
+    base = options.merge_into or ("dequantized" if spec.is_quantized else "original")
     _write(target, spec, base, options, exact)
     into = (
         {"base": info.weights[0], "weights": base, "quantization": spec.quantization}
@@ -91,7 +97,7 @@ def _write(target: Path, spec: ModelSpec, base: str, options: ExportOptions, exa
         "verdict" if spec.role == "judge" else "reward" if spec.role == "reward" else "likelihood"
     )
     record = spec.info.record or Record("export", spec.processor.config, ranking)
-    if spec.quantization:  # its reference was the quantised base, which is not how it is loaded now
+    if spec.is_quantized:  # its reference was the quantised base, which is not how it is loaded now
         record = replace(record, quantization=None, reference=None, reference_base=None)
 
     def write(draft: Path) -> None:
@@ -135,7 +141,7 @@ def _require_fitting(split: Split, options: ExportOptions) -> None:
 def _whole(spec: ModelSpec, options: ExportOptions) -> Any:
     """On the host, which has more room for float32, unless the device must quantise it first."""
     info = spec.info
-    compute = choose_compute(options if spec.quantization else replace(options, use_cpu=True))
+    compute = choose_compute(options if spec.is_quantized else replace(options, use_cpu=True))
     if info.live is not None:
         info = replace(info, live=deepcopy(info.live))
     model = load_trained(info, spec, options, compute, dequantized=True)

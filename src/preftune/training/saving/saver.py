@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from transformers import GenerationConfig
 
 from preftune.config.recipes import as_recipe
+from preftune.console import say
 from preftune.data.examples import Example
 from preftune.data.splits.held_out import write_held_out
 from preftune.data.splits.overlap import Hashes, write_hashes
@@ -20,9 +21,10 @@ from preftune.evaluation import diagnostics, verdicts
 from preftune.evaluation.history import History
 from preftune.evaluation.report.page import page_of, place_for_report
 from preftune.methods.base import BaseMethod
-from preftune.models.loading.info import quiet_libraries, unwrap
+from preftune.models.loading.info import ModelInfo, find_file, quiet_libraries, unwrap
 from preftune.models.loading.record import Record
 from preftune.models.loading.spec import ModelSpec
+from preftune.models.parts import towers
 from preftune.models.patches import generation_settings
 from preftune.models.scoring.value_head import save_value_head
 from preftune.outputs import write_folder
@@ -30,6 +32,8 @@ from preftune.run_format import FORMAT_VERSION, MERGED_BASE, SUMMARY_FILE
 from preftune.training.saving.card import model_card
 from preftune.training.saving.portable import make_portable
 from preftune.version import __version__, version_of
+
+_PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 
 
 @dataclass
@@ -127,7 +131,20 @@ class Saver:
         with _generation_settings_saved_apart(unwrap(model), folder), quiet_libraries():
             model.save_pretrained(folder, **options)
         self.spec.tokenizer.save_pretrained(folder)
+        if towers(unwrap(model)):
+            _copy_processor_files(self.spec.info, folder)
         make_portable(folder, unwrap(model), self.spec.tokenizer.chat_template)
+
+
+def _copy_processor_files(info: ModelInfo, folder: Path) -> None:
+    """How images, video and sound are prepared. They are copied, since loading them needs other libraries."""
+    if info.live is not None and not Path(info.name).is_dir():
+        say("note", "the model came from memory, so save its processor beside it yourself")
+        return
+    for file in _PROCESSOR_FILES:
+        name, revision = info.home_of(file)
+        if found := find_file(name, file, revision):
+            (folder / file).write_bytes(found.read_bytes())
 
 
 @contextmanager
