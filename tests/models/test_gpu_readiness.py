@@ -46,7 +46,7 @@ def any_method(train, command, model, **options):
 )
 def test_the_variable_length_kernel_against_the_oracle(train, model_of, monkeypatch, command, family):
     calls = kernels.install_varlen(monkeypatch)
-    check_second_update(train, command, model_of(family))
+    check_second_update(train, command, model_of(family, **{"d_kv": 8} if "t5" in family else {}))
     longer_than_the_probes = any(len(query) > 60 for query, *_ in calls)
     assert longer_than_the_probes == (family not in WITHOUT_VARLEN)
 

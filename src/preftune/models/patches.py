@@ -1,7 +1,7 @@
 """Changes to a model that last for one run. A model that was passed in is handed back as it came."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -16,15 +16,19 @@ _WORTH_COMPILING = ("RMSNorm", "T5LayerNorm", "MLP", "FFN", "ActDense", "Interme
 
 
 @contextmanager
-def replaced_forward(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
-    earlier = vars(module).get("forward")
-    module.forward = forward
+def replaced_method(module: nn.Module, name: str, method: Callable[..., Any]) -> Iterator[None]:
+    earlier = vars(module).get(name)
+    setattr(module, name, method)
     try:
         yield
     finally:
-        del module.forward
+        delattr(module, name)
         if earlier is not None:
-            module.forward = earlier
+            setattr(module, name, earlier)
+
+
+def replaced_forward(module: nn.Module, forward: Callable[..., Any]) -> AbstractContextManager[None]:
+    return replaced_method(module, "forward", forward)
 
 
 @contextmanager

@@ -19,7 +19,7 @@ from preftune.models.fast.folding import Readers, folding
 from preftune.models.fast.head import Head
 from preftune.models.fast.packing import Indices, Packed, Segment, pack
 from preftune.models.parts import body_of, expert_weights, find_layers
-from preftune.models.patches import replaced_forward
+from preftune.models.patches import replaced_forward, replaced_method
 
 
 class FastStackScorer(FastScorer):
@@ -45,6 +45,8 @@ class FastStackScorer(FastScorer):
         return tree.num_tokens + (0 if self._causal else len(tree.prefix) * (len(tree.branches) - 1))
 
     def _changes(self) -> Iterator[AbstractContextManager[Any]]:
+        # A packed run has no padding, and GPT-2's search for some would wait for the GPU.
+        yield replaced_method(body_of(self.model), "warn_if_padding_and_no_attention_mask", lambda *_: None)
         layers = find_layers(self.model)
         names = names_in(layers[-1]) if layers else None
         # A router's loss needs every token, and a mean does too.
