@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 REQUIRE_A_GPU := $(BIN)/python -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'no CUDA device')"
+SIMULATED := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 -p tests.support.simulated_cuda.plugin
 
-.PHONY: setup demo test test-gpu test-servers test-floors test-same-numbers dist benchmark benchmark-gpu lock
+.PHONY: setup demo test test-simulated test-gpu test-servers test-floors test-same-numbers dist benchmark benchmark-gpu lock
 
 setup: .venv/installed
 
@@ -22,6 +23,11 @@ test: setup
 	$(BIN)/lint-imports --no-logo
 	$(BIN)/mypy
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadgroup
+	$(SIMULATED) tests/models/test_gpu.py
+
+# Every test that needs one GPU, but those of bitsandbytes and the compiler.
+test-simulated: setup
+	$(SIMULATED) -m gpu -k "not GPUs and not bit and not compiling"
 
 test-gpu: setup
 	$(REQUIRE_A_GPU)

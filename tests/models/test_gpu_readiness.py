@@ -1,40 +1,30 @@
-"""What a GPU does differently, as far as a CPU can show it; and the same on a GPU."""
+"""What a GPU does differently, as far as a CPU can show it."""
 
+import sys
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
 import transformers
+from torch.nn import functional as F
 
 import preftune
+from preftune.distributed import Distributed
 from preftune.methods.dpo import DPO
 from preftune.models import budget, devices
+from preftune.models.loading.locating import locate_model
+from preftune.models.loading.spec import make_spec
+from preftune.models.loading.weights import load_for_training
+from preftune.models.scoring.choice import choose_scorer
 from preftune.training import trainer
-from preftune.training.engines.base import Engine
-from preftune.training.trainer import Trainer
 from tests.support import kernels, oracle
-from tests.support.reinforcement import PROMPTS
+from tests.support.reinforcement import vowels
 from tests.support.tiny import DECODERS, ENCODER_DECODERS, ENCODERS, PAIRS
-from tests.support.updates import TWO_UPDATES, check_second_update
+from tests.support.updates import TWO_UPDATES, around_passes, check_second_update
 
 WITHOUT_VARLEN = ("gemma2", "deberta-v2")
-EVERY_METHOD = [
-    *((command, "llama") for command in ("sft", "dpo", "kto", "orpo", "reward", "judge", "ppo", "grpo")),
-    *(("dpo", family) for family in ("gpt2", "gemma2", "qwen3", "flan-t5", "bart")),
-    ("reward", "distilbert"),
-]
-
-
-def any_method(train, command, model, **options):
-    if command not in ("ppo", "grpo"):
-        return train(command, model, max_steps=2, **options)
-
-    def length(completions):
-        return [len(text) for text in completions]
-
-    prompts = [{"prompt": prompt} for prompt in PROMPTS]
-    return train(command, model, prompts, reward_function=length, max_steps=2, max_new_tokens=5, **options)
 
 
 @pytest.mark.parametrize(
@@ -80,60 +70,8 @@ def test_the_kernel_is_given_half_precision(train, model_of, monkeypatch):
     assert oracle.metrics(half)[0]["loss"] == pytest.approx(exact, abs=0.05)
 
 
-def around_passes(monkeypatch, watch):
-    """All of an update but its end, where the loss and the gradient's norm are read."""
-    backward, auxiliary = Engine.backward, Trainer.score_auxiliary
-    monkeypatch.setattr(
-        Engine,
-        "backward",
-        lambda self, *args, **kwargs: watch(self.scorer, partial(backward, self, *args, **kwargs)),
-    )
-    monkeypatch.setattr(
-        Trainer, "score_auxiliary", lambda self, *args: watch(self.scorer, partial(auxiliary, self, *args))
-    )
-
-
-@pytest.mark.parametrize(("command", "family"), EVERY_METHOD)
-def test_no_pass_reads_a_result(train, model_of, monkeypatch, command, family):
-    watchers = []
-
-    def watch(scorer, work):
-        for module in scorer.modules():
-            module.sparse = False  # as on a GPU
-        watchers.append(kernels.Waits(scorer.parameters()))
-        with watchers[-1]:
-            return work()
-
-    around_passes(monkeypatch, watch)
-    any_method(train, command, model_of(family), max_batch_tokens=60)
-    assert watchers
-    assert [operation for watcher in watchers for operation in watcher.seen] == []
-
-
-def test_that_watch_sees_a_read():
-    weight = torch.ones(3)
-    with kernels.Waits([weight]) as watcher:
-        float((weight * 2).sum()), weight[torch.tensor([True, False, True])], float(torch.ones(()))
-    assert len(watcher.seen) == 2
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize(("command", "family"), EVERY_METHOD)
-def test_no_pass_waits_for_a_gpu(train, model_of, monkeypatch, capsys, command, family):
-    def watch(scorer, work):
-        torch.cuda.set_sync_debug_mode("error")
-        try:
-            return work()
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-
-    around_passes(monkeypatch, watch)
-    assert any_method(train, command, model_of(family), max_batch_tokens=60).summary["fast_path"]
-    assert "padded groups instead" not in capsys.readouterr().err
-
-
 @pytest.mark.parametrize("use_peft", [False, True])
-@pytest.mark.parametrize("family", ["gpt2", "llama", "qwen3", "gemma2", "gemma3_text", "flan-t5"])
+@pytest.mark.parametrize("family", ["gpt2", "llama", "qwen3", "gemma2", "gemma4_text", "flan-t5", "mixtral"])
 def test_the_budget_allows_for_what_a_pass_keeps(train, model_of, monkeypatch, family, use_peft):
     monkeypatch.setattr("preftune.models.fast.head.KEPT_LOGITS", 0)
     shares = []
@@ -183,8 +121,24 @@ def test_the_budget_of_a_1b_model(monkeypatch, free_gb, options, expected):
         model = transformers.LlamaForCausalLM(config)
     monkeypatch.setattr(budget, "free_memory", lambda device: free_gb * 10**9)
     compute = devices.Compute(torch.device("cpu"), torch.bfloat16, 16384, budget_follows_memory=True)
-    budget.fit_budget(model, DPO(model="m", data="d", **options), compute, training=True)
+    method = DPO(model="m", data="d", **options)
+    budget.fit_budget(model, method, compute, path="fast" if method.fast_path else "plain", training=True)
     assert compute.max_batch_tokens == expected
+
+
+@pytest.mark.parametrize(
+    ("processes", "sharding", "bytes_a_weight"),
+    [
+        (1, "nothing", 4 + 8 + 2),  # a gradient, Adam's two moments and a copy in half precision
+        (8, "nothing", 4 + 8 + 2 + 4),  # and DDP's bucket
+        (8, "optimizer", 4 + (8 + 4) / 8 + 2),  # an eighth of the moments, and of ZeRO's copy of the weights
+        (8, "gradients", (4 + 8 + 4) / 8 + 2),
+        (8, "weights", (4 + 8 + 4 + 2) / 8),
+    ],
+)
+def test_what_each_engine_adds_to_a_weight(processes, sharding, bytes_a_weight):
+    compute = devices.Compute(torch.device("cpu"), torch.bfloat16, 1, Distributed(0, processes))
+    assert budget.bytes_to_come(torch.nn.Linear(8, 1, bias=False), compute, sharding) == 8 * bytes_a_weight
 
 
 def test_a_budget_from_memory_is_kept_on_a_resume_but_not_in_the_recipe(train, model_of, monkeypatch):
@@ -203,6 +157,38 @@ def test_a_budget_from_memory_is_kept_on_a_resume_but_not_in_the_recipe(train, m
     monkeypatch.setattr(budget, "free_memory", lambda device: 10**12)
     assert train("dpo", model_of("llama"), resume=True, **options).summary["max_batch_tokens"] == 512
     assert train("dpo", model_of("llama")).summary["max_batch_tokens"] == 1024
+
+
+@pytest.mark.parametrize("fast_path", [True, False])
+def test_cudnn_never_attends(train, model_of, monkeypatch, fast_path):
+    """A backward pass uses the kernel of its forward pass, unless it makes that pass again."""
+    attend, allowed = F.scaled_dot_product_attention, set()
+
+    def watched(*args, **options):
+        allowed.add(torch.backends.cuda.cudnn_sdp_enabled())
+        return attend(*args, **options)
+
+    monkeypatch.setattr(F, "scaled_dot_product_attention", watched)
+    options = {"reward_function": vowels, "max_new_tokens": 3, "max_steps": 1, "gradient_checkpointing": True}
+    train("grpo", model_of("llama"), fast_path=fast_path, **options)
+    assert (allowed, torch.backends.cuda.cudnn_sdp_enabled()) == ({False}, True)
+
+
+def test_weights_to_be_sharded_stay_in_their_file_and_are_probed_with_a_cpus_attention(model_of):
+    def needs_a_gpu(*_, **__):
+        raise RuntimeError("FlashAttention only supports CUDA")
+
+    transformers.AttentionInterface.register("needs_a_gpu", needs_a_gpu)
+    folder = model_of("llama", dtype=torch.bfloat16)
+    options = DPO(model=folder, data="d", attn_implementation="needs_a_gpu", max_length=100)
+    spec, compute = make_spec(locate_model(options), "policy", options), devices.choose_compute(options)
+    model = load_for_training(spec, options, compute, sharded=True).model
+    scorer = choose_scorer(model, spec, options, compute, training=True, sharding="weights")
+    assert (scorer.path, model.config._attn_implementation) == ("fast", "needs_a_gpu")
+    if sys.platform == "linux":
+        lines = [line for line in Path("/proc/self/maps").read_text().splitlines() if folder in line]
+        mapped = [range(*(int(end, 16) for end in line.split()[0].split("-"))) for line in lines]
+        assert all(any(weight.data_ptr() in span for span in mapped) for weight in model.parameters())
 
 
 @pytest.fixture

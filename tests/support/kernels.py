@@ -39,32 +39,21 @@ def install_varlen(monkeypatch, kernel=varlen_attn):
     return calls
 
 
-class Waits(TorchDispatchMode):
-    """Lists the operations for which a host would wait: they read what follows from the weights."""
+class Casts(TorchDispatchMode):
+    """The shape of each tensor that is cast to another floating-point type, with that type."""
 
-    def __init__(self, weights):
+    def __init__(self):
         super().__init__()
         self.seen = []
-        self._on_the_device = {weight.untyped_storage().data_ptr(): weight for weight in weights}
-
-    def _is_there(self, value):
-        dense = isinstance(value, torch.Tensor) and not value.is_sparse and value.numel()
-        return dense and value.untyped_storage().data_ptr() in self._on_the_device
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         result = operation(*args, **kwargs or {})
-        inputs = tree_leaves((args, kwargs))
-        if any(map(self._is_there, inputs)):
-            by_mask = operation.overloadpacket in (aten.index, aten.index_put, aten.index_put_) and any(
-                index is not None and index.dtype == torch.bool for index in args[1]
-            )
-            if by_mask or {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & {
-                *(operation.tags if operation.overloadpacket is not aten.index else ())
-            }:
-                self.seen.append(str(operation))
-            for output in tree_leaves(result):
-                if isinstance(output, torch.Tensor) and not output.is_sparse:
-                    self._on_the_device[output.untyped_storage().data_ptr()] = output
+        if (
+            operation is aten._to_copy.default
+            and args[0].is_floating_point()
+            and result.dtype != args[0].dtype
+        ):
+            self.seen.append((tuple(result.shape), result.dtype))
         return result
 
 

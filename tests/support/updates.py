@@ -1,10 +1,13 @@
 """Compare a run's second update with the oracle's loss and gradient."""
 
+from functools import partial
 from itertools import product
 
 import pytest
 import torch
 
+from preftune.training.engines.base import Engine
+from preftune.training.trainer import Trainer
 from tests.support import oracle
 from tests.support.tiny import PAIRS
 
@@ -55,3 +58,16 @@ def check_second_update(train, command, model, rows=None, loss=None, **options):
     assert logged["grad_norm"] == pytest.approx(norm, rel=1e-4)
     assert error < 1e-4
     return run, updates
+
+
+def around_passes(monkeypatch, watch):
+    """All of an update but its end, where the loss and the gradient's norm are read."""
+    backward, auxiliary = Engine.backward, Trainer.score_auxiliary
+    monkeypatch.setattr(
+        Engine,
+        "backward",
+        lambda self, *args, **kwargs: watch(self.scorer, partial(backward, self, *args, **kwargs)),
+    )
+    monkeypatch.setattr(
+        Trainer, "score_auxiliary", lambda self, *args: watch(self.scorer, partial(auxiliary, self, *args))
+    )

@@ -50,6 +50,7 @@ FAMILIES = dict(
 )
 VARIANTS = {
     "lora": ("dpo", "qwen2", {"use_peft": True, "gradient_checkpointing": True}),
+    "plain": ("reward", "bloom", {}),
     "padded": ("sft", "lfm2", {}),
     "experts": ("sft", "qwen3_moe", {"router_aux_loss_coef": 0.5}),
     "capped": ("sft", "gemma2", {"max_batch_tokens": 1}),
@@ -101,7 +102,7 @@ def options_of(case, model_of):
     # Adam would turn the rounding in a gradient that is really zero into a whole step.
     common = {
         # Shards are cast from the type that the weights are stored in.
-        "model": model_of(family, dtype=torch.bfloat16) if method in ("reward", "ppo") else model_of(family),
+        "model": model_of(family, dtype=torch.bfloat16) if method in ("sft", "ppo") else model_of(family),
         "max_steps": 5,
         "save_steps": 2 if case in RESUMED else 4,
         "max_batch_tokens": 40,
@@ -203,7 +204,11 @@ def test_two_processes_give_the_numbers_of_one(together, alone, case):
     engine, folder, _ = together
     assert_close(folder / case, alone / case)
     summary, expected = (json.loads((own / case / "summary.json").read_text()) for own in (folder, alone))
-    assert (summary["processes"], summary["engine"], summary["fast_path"]) == (2, engine, case != "padded")
+    assert (summary["processes"], summary["engine"], summary["fast_path"]) == (
+        2,
+        engine,
+        case not in ("plain", "padded"),
+    )
     assert (summary["train_tokens"], summary["kept_step"]) == (
         expected["train_tokens"],
         expected["kept_step"],

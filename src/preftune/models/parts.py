@@ -22,7 +22,7 @@ def is_multimodal(config: Any) -> bool:
 
 def body_of(model: Any) -> Any:
     """All of a decoder or an encoder but its head. Llama 4's `base_model` is the whole."""
-    return model.get_decoder() if model.base_model is model else model.base_model
+    return model.get_decoder().model if model.base_model is model else model.base_model
 
 
 def language_model(model: Any) -> Any:

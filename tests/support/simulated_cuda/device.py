@@ -19,13 +19,20 @@ _AN_H100 = {
     "get_device_name": "simulated",
     "get_device_capability": (9, 0),
     "get_device_properties": SimpleNamespace(
-        name="simulated", total_memory=_MEMORY, major=9, minor=0, memory_clock_rate=2_619_000, memory_bus_width=5120
+        name="simulated",
+        total_memory=_MEMORY,
+        major=9,
+        minor=0,
+        memory_clock_rate=2_619_000,
+        memory_bus_width=5120,
     ),
     "get_per_process_memory_fraction": 1.0,
     "mem_get_info": (_MEMORY, _MEMORY),
     "get_rng_state": torch.zeros(16, dtype=torch.uint8),
     **dict.fromkeys(["current_device", "_exchange_device", "_maybe_exchange_device"], 0),
-    **dict.fromkeys(["memory_allocated", "memory_reserved", "max_memory_allocated", "max_memory_reserved"], 0),
+    **dict.fromkeys(
+        ["memory_allocated", "memory_reserved", "max_memory_allocated", "max_memory_reserved"], 0
+    ),
     **dict.fromkeys(["_lazy_init", "set_device", "synchronize", "empty_cache", "reset_peak_memory_stats"]),
     **dict.fromkeys(["manual_seed", "manual_seed_all", "set_rng_state"]),
 }

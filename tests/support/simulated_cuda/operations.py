@@ -20,7 +20,10 @@ class OnTheDevice(torch.Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl
 
     def __new__(cls, numbers):
-        storage, place = numbers.untyped_storage(), (numbers.shape, numbers.stride(), numbers.storage_offset())
+        storage, place = (
+            numbers.untyped_storage(),
+            (numbers.shape, numbers.stride(), numbers.storage_offset()),
+        )
         tensor = cls._make_wrapper_subclass(
             cls, *place, dtype=numbers.dtype, device=DEVICE, storage_size=storage.nbytes()
         )

@@ -27,6 +27,9 @@ class FastStackScorer(FastScorer):
         super().__init__(model, role, compute)
         self._causal = family == "decoder"
         self._pools_by_mean = getattr(model.config, "classifier_pooling", None) == "mean"
+        last = next(reversed(find_layers(model)), None)
+        # A router's loss needs every token, and a mean does too.
+        self._names = None if last is None or self._pools_by_mean or expert_weights(last) else names_in(last)
 
     def rewards(self, trees: Sequence[Tree]) -> Tensor:
         if self._causal:
@@ -47,14 +50,12 @@ class FastStackScorer(FastScorer):
     def _changes(self) -> Iterator[AbstractContextManager[Any]]:
         # A packed run has no padding, and GPT-2's search for some would wait for the GPU.
         yield replaced_method(body_of(self.model), "warn_if_padding_and_no_attention_mask", lambda *_: None)
-        layers = find_layers(self.model)
-        names = names_in(layers[-1]) if layers else None
-        # A router's loss needs every token, and a mean does too.
-        if names is None or self._pools_by_mean or expert_weights(layers[-1]):
+        if (names := self._names) is None:
             return
-        yield _only_where_read(layers[-1], names)
+        last = find_layers(self.model)[-1]
+        yield _only_where_read(last, names)
         if names.keys_and_values and self._may_fold and not self._causal:
-            yield folding(layers[-1].get_submodule(names.attention), *names.keys_and_values)
+            yield folding(last.get_submodule(names.attention), *names.keys_and_values)
 
     def _head(self) -> Head:
         return self._head_with(**logit_changes(self.model.config))

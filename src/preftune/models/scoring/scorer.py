@@ -38,8 +38,12 @@ class Scores(NamedTuple):
     """For each branch, the load-balancing loss of a mixture of experts."""
 
     def sum_of_outputs(self) -> Tensor:
-        """A number whose gradient reaches every weight that took part."""
-        return self.totals.sum() + (0 if self.values is None else self.values.sum())
+        """A number whose gradient reaches every weight that took part, by every way that a loss's can.
+
+        Under ZeRO 3, a process whose backward pass goes through other modules leaves the rest waiting.
+        """
+        others = (own.sum() for own in (self.values, self.router_loss) if own is not None)
+        return sum(others, self.totals.sum())
 
 
 class RowScores(NamedTuple):
