@@ -181,7 +181,10 @@ def test_weights_to_be_sharded_stay_in_their_file_and_are_probed_with_a_cpus_att
     transformers.AttentionInterface.register("needs_a_gpu", needs_a_gpu)
     folder = model_of("llama", dtype=torch.bfloat16)
     options = DPO(model=folder, data="d", attn_implementation="needs_a_gpu", max_length=100)
-    spec, compute = make_spec(locate_model(options), "policy", options), devices.choose_compute(options)
+    spec, compute = (
+        make_spec(locate_model(options), "policy", options, forms={str}, training=True),
+        devices.choose_compute(options),
+    )
     model = load_for_training(spec, options, compute, sharded=True).model
     scorer = choose_scorer(model, spec, options, compute, training=True, sharding="weights")
     assert (scorer.path, model.config._attn_implementation) == ("fast", "needs_a_gpu")

@@ -7,7 +7,7 @@ import pytest
 import preftune
 from preftune.models.fast import families, head
 from tests.support import oracle
-from tests.support.tiny import DECODERS, ENCODER_DECODERS, ENCODERS, PAIRS, kind_of
+from tests.support.tiny import DECODERS, ENCODER_DECODERS, ENCODERS, MIXTURES, PAIRS, kind_of
 from tests.support.updates import TWO_UPDATES, check_second_update
 
 SIDES = ("chosen", "rejected")
@@ -118,8 +118,8 @@ def test_lora_on_the_head_gets_its_gradient(train, model_of):
 @pytest.mark.parametrize(
     ("command", "family"),
     [
-        *(("dpo", f) for f in DECODERS),
-        *(("reward", f) for f in ENCODERS),
+        *(("dpo", f) for f in (*DECODERS, *MIXTURES, "smollm3", "olmo3", "granite", "gemma4", "mistral3")),
+        *(("reward", f) for f in (*ENCODERS, "modernbert")),
         *((command, f) for command in ("kto", "orpo", "judge") for f in ("llama", *ENCODER_DECODERS)),
     ],
 )
