@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 GPT2, DISTILBERT = "distilbert/distilgpt2", "distilbert/distilbert-base-uncased"
-FLAN_T5 = "google/flan-t5-small"
+FLAN_T5, MODERNBERT = "google/flan-t5-small", "answerdotai/ModernBERT-base"
 SENTIMENT = f"{DISTILBERT}-finetuned-sst-2-english"
 
 
@@ -66,6 +66,7 @@ JOBS = {
     "ppo": Job("ppo", GPT2, rows_per_update=128, max_length=1024, options=_PPO),
     "orpo": Job("orpo", FLAN_T5, 4, max_length=512, tuned_rows_per_pass=4, lora_targets=("q", "v")),
     "reward": Job("reward", DISTILBERT, rows_per_update=16, max_length=512),
+    "modernbert": Job("reward", MODERNBERT, rows_per_update=16, max_length=512, rows_of="reward"),
     "judge": Job("judge", FLAN_T5, rows_per_update=8, max_length=640, usual_rows_per_pass=4),
     "chat": Job(
         "dpo",
