@@ -147,17 +147,17 @@ def sft(
     eval_data: DataSource | None = None, dataset_train_split: str | None = None, dataset_test_split: str | None = None, eval_fraction: float | None = None, split_by: str | None = None,
     split_clusters: bool = True, max_train_rows: int | None = None, max_eval_rows: int | None = None, source_weights: list[float] | None = None, weight_by: str | None = None,
     weights: dict[str, Any] | None = None, use_peft: bool = False, merge_adapter: bool = False, lora_r: int = 16, lora_alpha: int = 32, lora_dropout: float = 0.0,
-    lora_target_modules: list[str] | None = None, lora_modules_to_save: list[str] | None = None, peft_config: PeftSettings | None = None, learning_rate: float | None = None, batch_size: int | None = None,
-    per_device_train_batch_size: int | None = None, gradient_accumulation_steps: int | None = None, num_train_epochs: float = 1.0, max_steps: int = -1, lr_scheduler_type: Schedule = 'linear',
-    warmup_steps: float = 0.0, optim: Optimizer = 'adamw_torch', weight_decay: float = 0.0, adam_beta1: float = 0.9, adam_beta2: float = 0.999, adam_epsilon: float = 1e-08, max_grad_norm: float = 1.0,
-    gradient_checkpointing: bool = False, torch_compile: bool = False, disable_dropout: bool = True, seed: int = 42, output_dir: Location = 'runs/{model}-{data}-{time}', logging_steps: float = 1.0,
-    eval_strategy: Strategy | None = None, eval_steps: float | None = None, remove_unused_columns: bool | None = None, resume: bool = False, overwrite_output_dir: bool = False, dry_run: bool = False,
-    save_strategy: Strategy | None = None, save_steps: float | None = None, save_minutes: float | None = None, save_total_limit: int | None = None, load_best_model_at_end: bool = False,
-    metric_for_best_model: str | None = None, greater_is_better: bool | None = None, early_stopping_patience: int | None = None, early_stopping_threshold: float = 0.0, fsdp: bool = False,
-    deepspeed: Settings | None = None, report_to: Names = 'none', run_name: str | None = None, project: str | None = None, entity: str | None = None, callbacks: Functions | None = None,
-    push_to_hub: bool = False, hub_model_id: str | None = None, hub_private_repo: bool = True, predict_with_generate: bool | None = None, max_new_tokens: int | None = None, num_beams: int = 1,
-    logged_samples: int = 4, ref_model: ModelSource | None = None, loss_function: Function | None = None, reward_model: Models | None = None, reward_label: Labels | None = None,
-    reward_function: Functions | None = None, judge: ModelSource | None = None,
+    lora_target_modules: list[str] | None = None, lora_target_parameters: list[str] | None = None, lora_modules_to_save: list[str] | None = None, peft_config: PeftSettings | None = None,
+    learning_rate: float | None = None, batch_size: int | None = None, per_device_train_batch_size: int | None = None, gradient_accumulation_steps: int | None = None, num_train_epochs: float = 1.0,
+    max_steps: int = -1, lr_scheduler_type: Schedule = 'linear', warmup_steps: float = 0.0, optim: Optimizer = 'adamw_torch', weight_decay: float = 0.0, adam_beta1: float = 0.9, adam_beta2: float = 0.999,
+    adam_epsilon: float = 1e-08, max_grad_norm: float = 1.0, gradient_checkpointing: bool = False, torch_compile: bool = False, disable_dropout: bool = True, router_aux_loss_coef: float = 0.0,
+    seed: int = 42, output_dir: Location = 'runs/{model}-{data}-{time}', logging_steps: float = 1.0, eval_strategy: Strategy | None = None, eval_steps: float | None = None,
+    remove_unused_columns: bool | None = None, resume: bool = False, overwrite_output_dir: bool = False, dry_run: bool = False, save_strategy: Strategy | None = None, save_steps: float | None = None,
+    save_minutes: float | None = None, save_total_limit: int | None = None, load_best_model_at_end: bool = False, metric_for_best_model: str | None = None, greater_is_better: bool | None = None,
+    early_stopping_patience: int | None = None, early_stopping_threshold: float = 0.0, fsdp: bool = False, deepspeed: Settings | None = None, report_to: Names = 'none', run_name: str | None = None,
+    project: str | None = None, entity: str | None = None, callbacks: Functions | None = None, push_to_hub: bool = False, hub_model_id: str | None = None, hub_private_repo: bool = True,
+    predict_with_generate: bool | None = None, max_new_tokens: int | None = None, num_beams: int = 1, logged_samples: int = 4, ref_model: ModelSource | None = None, loss_function: Function | None = None,
+    reward_model: Models | None = None, reward_label: Labels | None = None, reward_function: Functions | None = None, judge: ModelSource | None = None,
 ) -> Run:
     r"""Fine-tune a policy on text or on good completions.
 
@@ -231,6 +231,7 @@ def sft(
         lora_alpha: the adapter is scaled by alpha / rank (default: 32)
         lora_dropout: dropout on the adapter's input (default: 0.0)
         lora_target_modules: layers to adapt (default: every linear layer but the head)
+        lora_target_parameters: weights to adapt that are in no linear layer, such as experts.gate_up_proj and experts.down_proj
         lora_modules_to_save: layers to train in full and save; a new head always is
         peft_config: a PEFT configuration such as LoraConfig, or its fields as JSON, instead of the options above
         learning_rate: peak learning rate (default: by the method, the model and LoRA)
@@ -250,6 +251,7 @@ def sft(
         gradient_checkpointing: recompute activations: less memory, a third more time
         torch_compile: compile the norms and feed-forward blocks: a slower start, for long runs on a GPU
         disable_dropout: keep the model's dropout off (default: True)
+        router_aux_loss_coef: for a mixture of experts, the weight of its routers' load-balancing loss (default: 0.0)
         seed: for new weights, the order of rows and the split (default: 42)
         output_dir: the run folder; {model}, {data} and {time} are filled in (default: runs/{model}-{data}-{time})
         logging_steps: steps per line of metrics; below 1, a share of the run (default: 1.0)
@@ -303,15 +305,16 @@ def reward(
     eval_data: DataSource | None = None, dataset_train_split: str | None = None, dataset_test_split: str | None = None, eval_fraction: float | None = None, split_by: str | None = None,
     split_clusters: bool = True, max_train_rows: int | None = None, max_eval_rows: int | None = None, source_weights: list[float] | None = None, weight_by: str | None = None,
     weights: dict[str, Any] | None = None, use_peft: bool = False, merge_adapter: bool = False, lora_r: int = 16, lora_alpha: int = 32, lora_dropout: float = 0.0,
-    lora_target_modules: list[str] | None = None, lora_modules_to_save: list[str] | None = None, peft_config: PeftSettings | None = None, learning_rate: float | None = None, batch_size: int | None = None,
-    per_device_train_batch_size: int | None = None, gradient_accumulation_steps: int | None = None, num_train_epochs: float = 1.0, max_steps: int = -1, lr_scheduler_type: Schedule = 'linear',
-    warmup_steps: float = 0.0, optim: Optimizer = 'adamw_torch', weight_decay: float = 0.0, adam_beta1: float = 0.9, adam_beta2: float = 0.999, adam_epsilon: float = 1e-08, max_grad_norm: float = 1.0,
-    gradient_checkpointing: bool = False, torch_compile: bool = False, disable_dropout: bool = True, seed: int = 42, output_dir: Location = 'runs/{model}-{data}-{time}', logging_steps: float = 1.0,
-    eval_strategy: Strategy | None = None, eval_steps: float | None = None, remove_unused_columns: bool | None = None, resume: bool = False, overwrite_output_dir: bool = False, dry_run: bool = False,
-    save_strategy: Strategy | None = None, save_steps: float | None = None, save_minutes: float | None = None, save_total_limit: int | None = None, load_best_model_at_end: bool = False,
-    metric_for_best_model: str | None = None, greater_is_better: bool | None = None, early_stopping_patience: int | None = None, early_stopping_threshold: float = 0.0, fsdp: bool = False,
-    deepspeed: Settings | None = None, report_to: Names = 'none', run_name: str | None = None, project: str | None = None, entity: str | None = None, callbacks: Functions | None = None,
-    push_to_hub: bool = False, hub_model_id: str | None = None, hub_private_repo: bool = True, loss_function: Function | None = None, center_rewards_coefficient: float = 0.0,
+    lora_target_modules: list[str] | None = None, lora_target_parameters: list[str] | None = None, lora_modules_to_save: list[str] | None = None, peft_config: PeftSettings | None = None,
+    learning_rate: float | None = None, batch_size: int | None = None, per_device_train_batch_size: int | None = None, gradient_accumulation_steps: int | None = None, num_train_epochs: float = 1.0,
+    max_steps: int = -1, lr_scheduler_type: Schedule = 'linear', warmup_steps: float = 0.0, optim: Optimizer = 'adamw_torch', weight_decay: float = 0.0, adam_beta1: float = 0.9, adam_beta2: float = 0.999,
+    adam_epsilon: float = 1e-08, max_grad_norm: float = 1.0, gradient_checkpointing: bool = False, torch_compile: bool = False, disable_dropout: bool = True, router_aux_loss_coef: float = 0.0,
+    seed: int = 42, output_dir: Location = 'runs/{model}-{data}-{time}', logging_steps: float = 1.0, eval_strategy: Strategy | None = None, eval_steps: float | None = None,
+    remove_unused_columns: bool | None = None, resume: bool = False, overwrite_output_dir: bool = False, dry_run: bool = False, save_strategy: Strategy | None = None, save_steps: float | None = None,
+    save_minutes: float | None = None, save_total_limit: int | None = None, load_best_model_at_end: bool = False, metric_for_best_model: str | None = None, greater_is_better: bool | None = None,
+    early_stopping_patience: int | None = None, early_stopping_threshold: float = 0.0, fsdp: bool = False, deepspeed: Settings | None = None, report_to: Names = 'none', run_name: str | None = None,
+    project: str | None = None, entity: str | None = None, callbacks: Functions | None = None, push_to_hub: bool = False, hub_model_id: str | None = None, hub_private_repo: bool = True,
+    loss_function: Function | None = None, center_rewards_coefficient: float = 0.0,
 ) -> Run:
     r"""Train a reward model on pairs.
 
@@ -385,6 +388,7 @@ def reward(
         lora_alpha: the adapter is scaled by alpha / rank (default: 32)
         lora_dropout: dropout on the adapter's input (default: 0.0)
         lora_target_modules: layers to adapt (default: every linear layer but the head)
+        lora_target_parameters: weights to adapt that are in no linear layer, such as experts.gate_up_proj and experts.down_proj
         lora_modules_to_save: layers to train in full and save; a new head always is
         peft_config: a PEFT configuration such as LoraConfig, or its fields as JSON, instead of the options above
         learning_rate: peak learning rate (default: by the method, the model and LoRA)
@@ -404,6 +408,7 @@ def reward(
         gradient_checkpointing: recompute activations: less memory, a third more time
         torch_compile: compile the norms and feed-forward blocks: a slower start, for long runs on a GPU
         disable_dropout: keep the model's dropout off (default: True)
+        router_aux_loss_coef: for a mixture of experts, the weight of its routers' load-balancing loss (default: 0.0)
         seed: for new weights, the order of rows and the split (default: 42)
         output_dir: the run folder; {model}, {data} and {time} are filled in (default: runs/{model}-{data}-{time})
         logging_steps: steps per line of metrics; below 1, a share of the run (default: 1.0)
@@ -449,15 +454,16 @@ def judge(
     eval_data: DataSource | None = None, dataset_train_split: str | None = None, dataset_test_split: str | None = None, eval_fraction: float | None = None, split_by: str | None = None,
     split_clusters: bool = True, max_train_rows: int | None = None, max_eval_rows: int | None = None, source_weights: list[float] | None = None, weight_by: str | None = None,
     weights: dict[str, Any] | None = None, use_peft: bool = False, merge_adapter: bool = False, lora_r: int = 16, lora_alpha: int = 32, lora_dropout: float = 0.0,
-    lora_target_modules: list[str] | None = None, lora_modules_to_save: list[str] | None = None, peft_config: PeftSettings | None = None, learning_rate: float | None = None, batch_size: int | None = None,
-    per_device_train_batch_size: int | None = None, gradient_accumulation_steps: int | None = None, num_train_epochs: float = 1.0, max_steps: int = -1, lr_scheduler_type: Schedule = 'linear',
-    warmup_steps: float = 0.0, optim: Optimizer = 'adamw_torch', weight_decay: float = 0.0, adam_beta1: float = 0.9, adam_beta2: float = 0.999, adam_epsilon: float = 1e-08, max_grad_norm: float = 1.0,
-    gradient_checkpointing: bool = False, torch_compile: bool = False, disable_dropout: bool = True, seed: int = 42, output_dir: Location = 'runs/{model}-{data}-{time}', logging_steps: float = 1.0,
-    eval_strategy: Strategy | None = None, eval_steps: float | None = None, remove_unused_columns: bool | None = None, resume: bool = False, overwrite_output_dir: bool = False, dry_run: bool = False,
-    save_strategy: Strategy | None = None, save_steps: float | None = None, save_minutes: float | None = None, save_total_limit: int | None = None, load_best_model_at_end: bool = False,
-    metric_for_best_model: str | None = None, greater_is_better: bool | None = None, early_stopping_patience: int | None = None, early_stopping_threshold: float = 0.0, fsdp: bool = False,
-    deepspeed: Settings | None = None, report_to: Names = 'none', run_name: str | None = None, project: str | None = None, entity: str | None = None, callbacks: Functions | None = None,
-    push_to_hub: bool = False, hub_model_id: str | None = None, hub_private_repo: bool = True, judge_template: str | None = None, judge_labels: list[str] | None = None,
+    lora_target_modules: list[str] | None = None, lora_target_parameters: list[str] | None = None, lora_modules_to_save: list[str] | None = None, peft_config: PeftSettings | None = None,
+    learning_rate: float | None = None, batch_size: int | None = None, per_device_train_batch_size: int | None = None, gradient_accumulation_steps: int | None = None, num_train_epochs: float = 1.0,
+    max_steps: int = -1, lr_scheduler_type: Schedule = 'linear', warmup_steps: float = 0.0, optim: Optimizer = 'adamw_torch', weight_decay: float = 0.0, adam_beta1: float = 0.9, adam_beta2: float = 0.999,
+    adam_epsilon: float = 1e-08, max_grad_norm: float = 1.0, gradient_checkpointing: bool = False, torch_compile: bool = False, disable_dropout: bool = True, router_aux_loss_coef: float = 0.0,
+    seed: int = 42, output_dir: Location = 'runs/{model}-{data}-{time}', logging_steps: float = 1.0, eval_strategy: Strategy | None = None, eval_steps: float | None = None,
+    remove_unused_columns: bool | None = None, resume: bool = False, overwrite_output_dir: bool = False, dry_run: bool = False, save_strategy: Strategy | None = None, save_steps: float | None = None,
+    save_minutes: float | None = None, save_total_limit: int | None = None, load_best_model_at_end: bool = False, metric_for_best_model: str | None = None, greater_is_better: bool | None = None,
+    early_stopping_patience: int | None = None, early_stopping_threshold: float = 0.0, fsdp: bool = False, deepspeed: Settings | None = None, report_to: Names = 'none', run_name: str | None = None,
+    project: str | None = None, entity: str | None = None, callbacks: Functions | None = None, push_to_hub: bool = False, hub_model_id: str | None = None, hub_private_repo: bool = True,
+    judge_template: str | None = None, judge_labels: list[str] | None = None,
 ) -> Run:
     r"""Train a model to say which of two completions is better.
 
@@ -531,6 +537,7 @@ def judge(
         lora_alpha: the adapter is scaled by alpha / rank (default: 32)
         lora_dropout: dropout on the adapter's input (default: 0.0)
         lora_target_modules: layers to adapt (default: every linear layer but the head)
+        lora_target_parameters: weights to adapt that are in no linear layer, such as experts.gate_up_proj and experts.down_proj
         lora_modules_to_save: layers to train in full and save; a new head always is
         peft_config: a PEFT configuration such as LoraConfig, or its fields as JSON, instead of the options above
         learning_rate: peak learning rate (default: by the method, the model and LoRA)
@@ -550,6 +557,7 @@ def judge(
         gradient_checkpointing: recompute activations: less memory, a third more time
         torch_compile: compile the norms and feed-forward blocks: a slower start, for long runs on a GPU
         disable_dropout: keep the model's dropout off (default: True)
+        router_aux_loss_coef: for a mixture of experts, the weight of its routers' load-balancing loss (default: 0.0)
         seed: for new weights, the order of rows and the split (default: 42)
         output_dir: the run folder; {model}, {data} and {time} are filled in (default: runs/{model}-{data}-{time})
         logging_steps: steps per line of metrics; below 1, a share of the run (default: 1.0)
@@ -595,18 +603,18 @@ def dpo(
     eval_data: DataSource | None = None, dataset_train_split: str | None = None, dataset_test_split: str | None = None, eval_fraction: float | None = None, split_by: str | None = None,
     split_clusters: bool = True, max_train_rows: int | None = None, max_eval_rows: int | None = None, source_weights: list[float] | None = None, weight_by: str | None = None,
     weights: dict[str, Any] | None = None, use_peft: bool = False, merge_adapter: bool = False, lora_r: int = 16, lora_alpha: int = 32, lora_dropout: float = 0.0,
-    lora_target_modules: list[str] | None = None, lora_modules_to_save: list[str] | None = None, peft_config: PeftSettings | None = None, learning_rate: float | None = None, batch_size: int | None = None,
-    per_device_train_batch_size: int | None = None, gradient_accumulation_steps: int | None = None, num_train_epochs: float = 1.0, max_steps: int = -1, lr_scheduler_type: Schedule = 'linear',
-    warmup_steps: float = 0.0, optim: Optimizer = 'adamw_torch', weight_decay: float = 0.0, adam_beta1: float = 0.9, adam_beta2: float = 0.999, adam_epsilon: float = 1e-08, max_grad_norm: float = 1.0,
-    gradient_checkpointing: bool = False, torch_compile: bool = False, disable_dropout: bool = True, seed: int = 42, output_dir: Location = 'runs/{model}-{data}-{time}', logging_steps: float = 1.0,
-    eval_strategy: Strategy | None = None, eval_steps: float | None = None, remove_unused_columns: bool | None = None, resume: bool = False, overwrite_output_dir: bool = False, dry_run: bool = False,
-    save_strategy: Strategy | None = None, save_steps: float | None = None, save_minutes: float | None = None, save_total_limit: int | None = None, load_best_model_at_end: bool = False,
-    metric_for_best_model: str | None = None, greater_is_better: bool | None = None, early_stopping_patience: int | None = None, early_stopping_threshold: float = 0.0, fsdp: bool = False,
-    deepspeed: Settings | None = None, report_to: Names = 'none', run_name: str | None = None, project: str | None = None, entity: str | None = None, callbacks: Functions | None = None,
-    push_to_hub: bool = False, hub_model_id: str | None = None, hub_private_repo: bool = True, predict_with_generate: bool | None = None, max_new_tokens: int | None = None, num_beams: int = 1,
-    logged_samples: int = 4, ref_model: ModelSource | None = None, loss_function: Function | None = None, reward_model: Models | None = None, reward_label: Labels | None = None,
-    reward_function: Functions | None = None, judge: ModelSource | None = None, loss_type: Literal['sigmoid', 'ipo', 'hinge', 'simpo'] = 'sigmoid', beta: float | None = None, label_smoothing: float = 0.0,
-    simpo_gamma: float = 0.5, sft_weight: float = 0.0,
+    lora_target_modules: list[str] | None = None, lora_target_parameters: list[str] | None = None, lora_modules_to_save: list[str] | None = None, peft_config: PeftSettings | None = None,
+    learning_rate: float | None = None, batch_size: int | None = None, per_device_train_batch_size: int | None = None, gradient_accumulation_steps: int | None = None, num_train_epochs: float = 1.0,
+    max_steps: int = -1, lr_scheduler_type: Schedule = 'linear', warmup_steps: float = 0.0, optim: Optimizer = 'adamw_torch', weight_decay: float = 0.0, adam_beta1: float = 0.9, adam_beta2: float = 0.999,
+    adam_epsilon: float = 1e-08, max_grad_norm: float = 1.0, gradient_checkpointing: bool = False, torch_compile: bool = False, disable_dropout: bool = True, router_aux_loss_coef: float = 0.0,
+    seed: int = 42, output_dir: Location = 'runs/{model}-{data}-{time}', logging_steps: float = 1.0, eval_strategy: Strategy | None = None, eval_steps: float | None = None,
+    remove_unused_columns: bool | None = None, resume: bool = False, overwrite_output_dir: bool = False, dry_run: bool = False, save_strategy: Strategy | None = None, save_steps: float | None = None,
+    save_minutes: float | None = None, save_total_limit: int | None = None, load_best_model_at_end: bool = False, metric_for_best_model: str | None = None, greater_is_better: bool | None = None,
+    early_stopping_patience: int | None = None, early_stopping_threshold: float = 0.0, fsdp: bool = False, deepspeed: Settings | None = None, report_to: Names = 'none', run_name: str | None = None,
+    project: str | None = None, entity: str | None = None, callbacks: Functions | None = None, push_to_hub: bool = False, hub_model_id: str | None = None, hub_private_repo: bool = True,
+    predict_with_generate: bool | None = None, max_new_tokens: int | None = None, num_beams: int = 1, logged_samples: int = 4, ref_model: ModelSource | None = None, loss_function: Function | None = None,
+    reward_model: Models | None = None, reward_label: Labels | None = None, reward_function: Functions | None = None, judge: ModelSource | None = None,
+    loss_type: Literal['sigmoid', 'ipo', 'hinge', 'simpo'] = 'sigmoid', beta: float | None = None, label_smoothing: float = 0.0, simpo_gamma: float = 0.5, sft_weight: float = 0.0,
 ) -> Run:
     r"""Train a policy on pairs, with DPO, IPO or SimPO.
 
@@ -680,6 +688,7 @@ def dpo(
         lora_alpha: the adapter is scaled by alpha / rank (default: 32)
         lora_dropout: dropout on the adapter's input (default: 0.0)
         lora_target_modules: layers to adapt (default: every linear layer but the head)
+        lora_target_parameters: weights to adapt that are in no linear layer, such as experts.gate_up_proj and experts.down_proj
         lora_modules_to_save: layers to train in full and save; a new head always is
         peft_config: a PEFT configuration such as LoraConfig, or its fields as JSON, instead of the options above
         learning_rate: peak learning rate (default: by the method, the model and LoRA)
@@ -699,6 +708,7 @@ def dpo(
         gradient_checkpointing: recompute activations: less memory, a third more time
         torch_compile: compile the norms and feed-forward blocks: a slower start, for long runs on a GPU
         disable_dropout: keep the model's dropout off (default: True)
+        router_aux_loss_coef: for a mixture of experts, the weight of its routers' load-balancing loss (default: 0.0)
         seed: for new weights, the order of rows and the split (default: 42)
         output_dir: the run folder; {model}, {data} and {time} are filled in (default: runs/{model}-{data}-{time})
         logging_steps: steps per line of metrics; below 1, a share of the run (default: 1.0)
@@ -757,17 +767,17 @@ def orpo(
     eval_data: DataSource | None = None, dataset_train_split: str | None = None, dataset_test_split: str | None = None, eval_fraction: float | None = None, split_by: str | None = None,
     split_clusters: bool = True, max_train_rows: int | None = None, max_eval_rows: int | None = None, source_weights: list[float] | None = None, weight_by: str | None = None,
     weights: dict[str, Any] | None = None, use_peft: bool = False, merge_adapter: bool = False, lora_r: int = 16, lora_alpha: int = 32, lora_dropout: float = 0.0,
-    lora_target_modules: list[str] | None = None, lora_modules_to_save: list[str] | None = None, peft_config: PeftSettings | None = None, learning_rate: float | None = None, batch_size: int | None = None,
-    per_device_train_batch_size: int | None = None, gradient_accumulation_steps: int | None = None, num_train_epochs: float = 1.0, max_steps: int = -1, lr_scheduler_type: Schedule = 'linear',
-    warmup_steps: float = 0.0, optim: Optimizer = 'adamw_torch', weight_decay: float = 0.0, adam_beta1: float = 0.9, adam_beta2: float = 0.999, adam_epsilon: float = 1e-08, max_grad_norm: float = 1.0,
-    gradient_checkpointing: bool = False, torch_compile: bool = False, disable_dropout: bool = True, seed: int = 42, output_dir: Location = 'runs/{model}-{data}-{time}', logging_steps: float = 1.0,
-    eval_strategy: Strategy | None = None, eval_steps: float | None = None, remove_unused_columns: bool | None = None, resume: bool = False, overwrite_output_dir: bool = False, dry_run: bool = False,
-    save_strategy: Strategy | None = None, save_steps: float | None = None, save_minutes: float | None = None, save_total_limit: int | None = None, load_best_model_at_end: bool = False,
-    metric_for_best_model: str | None = None, greater_is_better: bool | None = None, early_stopping_patience: int | None = None, early_stopping_threshold: float = 0.0, fsdp: bool = False,
-    deepspeed: Settings | None = None, report_to: Names = 'none', run_name: str | None = None, project: str | None = None, entity: str | None = None, callbacks: Functions | None = None,
-    push_to_hub: bool = False, hub_model_id: str | None = None, hub_private_repo: bool = True, predict_with_generate: bool | None = None, max_new_tokens: int | None = None, num_beams: int = 1,
-    logged_samples: int = 4, ref_model: ModelSource | None = None, loss_function: Function | None = None, reward_model: Models | None = None, reward_label: Labels | None = None,
-    reward_function: Functions | None = None, judge: ModelSource | None = None, beta: float = 0.1,
+    lora_target_modules: list[str] | None = None, lora_target_parameters: list[str] | None = None, lora_modules_to_save: list[str] | None = None, peft_config: PeftSettings | None = None,
+    learning_rate: float | None = None, batch_size: int | None = None, per_device_train_batch_size: int | None = None, gradient_accumulation_steps: int | None = None, num_train_epochs: float = 1.0,
+    max_steps: int = -1, lr_scheduler_type: Schedule = 'linear', warmup_steps: float = 0.0, optim: Optimizer = 'adamw_torch', weight_decay: float = 0.0, adam_beta1: float = 0.9, adam_beta2: float = 0.999,
+    adam_epsilon: float = 1e-08, max_grad_norm: float = 1.0, gradient_checkpointing: bool = False, torch_compile: bool = False, disable_dropout: bool = True, router_aux_loss_coef: float = 0.0,
+    seed: int = 42, output_dir: Location = 'runs/{model}-{data}-{time}', logging_steps: float = 1.0, eval_strategy: Strategy | None = None, eval_steps: float | None = None,
+    remove_unused_columns: bool | None = None, resume: bool = False, overwrite_output_dir: bool = False, dry_run: bool = False, save_strategy: Strategy | None = None, save_steps: float | None = None,
+    save_minutes: float | None = None, save_total_limit: int | None = None, load_best_model_at_end: bool = False, metric_for_best_model: str | None = None, greater_is_better: bool | None = None,
+    early_stopping_patience: int | None = None, early_stopping_threshold: float = 0.0, fsdp: bool = False, deepspeed: Settings | None = None, report_to: Names = 'none', run_name: str | None = None,
+    project: str | None = None, entity: str | None = None, callbacks: Functions | None = None, push_to_hub: bool = False, hub_model_id: str | None = None, hub_private_repo: bool = True,
+    predict_with_generate: bool | None = None, max_new_tokens: int | None = None, num_beams: int = 1, logged_samples: int = 4, ref_model: ModelSource | None = None, loss_function: Function | None = None,
+    reward_model: Models | None = None, reward_label: Labels | None = None, reward_function: Functions | None = None, judge: ModelSource | None = None, beta: float = 0.1,
 ) -> Run:
     r"""Train a policy on pairs, without a reference.
 
@@ -841,6 +851,7 @@ def orpo(
         lora_alpha: the adapter is scaled by alpha / rank (default: 32)
         lora_dropout: dropout on the adapter's input (default: 0.0)
         lora_target_modules: layers to adapt (default: every linear layer but the head)
+        lora_target_parameters: weights to adapt that are in no linear layer, such as experts.gate_up_proj and experts.down_proj
         lora_modules_to_save: layers to train in full and save; a new head always is
         peft_config: a PEFT configuration such as LoraConfig, or its fields as JSON, instead of the options above
         learning_rate: peak learning rate (default: by the method, the model and LoRA)
@@ -860,6 +871,7 @@ def orpo(
         gradient_checkpointing: recompute activations: less memory, a third more time
         torch_compile: compile the norms and feed-forward blocks: a slower start, for long runs on a GPU
         disable_dropout: keep the model's dropout off (default: True)
+        router_aux_loss_coef: for a mixture of experts, the weight of its routers' load-balancing loss (default: 0.0)
         seed: for new weights, the order of rows and the split (default: 42)
         output_dir: the run folder; {model}, {data} and {time} are filled in (default: runs/{model}-{data}-{time})
         logging_steps: steps per line of metrics; below 1, a share of the run (default: 1.0)
@@ -914,17 +926,18 @@ def kto(
     eval_data: DataSource | None = None, dataset_train_split: str | None = None, dataset_test_split: str | None = None, eval_fraction: float | None = None, split_by: str | None = None,
     split_clusters: bool = True, max_train_rows: int | None = None, max_eval_rows: int | None = None, source_weights: list[float] | None = None, weight_by: str | None = None,
     weights: dict[str, Any] | None = None, use_peft: bool = False, merge_adapter: bool = False, lora_r: int = 16, lora_alpha: int = 32, lora_dropout: float = 0.0,
-    lora_target_modules: list[str] | None = None, lora_modules_to_save: list[str] | None = None, peft_config: PeftSettings | None = None, learning_rate: float | None = None, batch_size: int | None = None,
-    per_device_train_batch_size: int | None = None, gradient_accumulation_steps: int | None = None, num_train_epochs: float = 1.0, max_steps: int = -1, lr_scheduler_type: Schedule = 'linear',
-    warmup_steps: float = 0.0, optim: Optimizer = 'adamw_torch', weight_decay: float = 0.0, adam_beta1: float = 0.9, adam_beta2: float = 0.999, adam_epsilon: float = 1e-08, max_grad_norm: float = 1.0,
-    gradient_checkpointing: bool = False, torch_compile: bool = False, disable_dropout: bool = True, seed: int = 42, output_dir: Location = 'runs/{model}-{data}-{time}', logging_steps: float = 1.0,
-    eval_strategy: Strategy | None = None, eval_steps: float | None = None, remove_unused_columns: bool | None = None, resume: bool = False, overwrite_output_dir: bool = False, dry_run: bool = False,
-    save_strategy: Strategy | None = None, save_steps: float | None = None, save_minutes: float | None = None, save_total_limit: int | None = None, load_best_model_at_end: bool = False,
-    metric_for_best_model: str | None = None, greater_is_better: bool | None = None, early_stopping_patience: int | None = None, early_stopping_threshold: float = 0.0, fsdp: bool = False,
-    deepspeed: Settings | None = None, report_to: Names = 'none', run_name: str | None = None, project: str | None = None, entity: str | None = None, callbacks: Functions | None = None,
-    push_to_hub: bool = False, hub_model_id: str | None = None, hub_private_repo: bool = True, predict_with_generate: bool | None = None, max_new_tokens: int | None = None, num_beams: int = 1,
-    logged_samples: int = 4, ref_model: ModelSource | None = None, loss_function: Function | None = None, reward_model: Models | None = None, reward_label: Labels | None = None,
-    reward_function: Functions | None = None, judge: ModelSource | None = None, beta: float = 0.1, desirable_weight: float | None = None, undesirable_weight: float | None = None,
+    lora_target_modules: list[str] | None = None, lora_target_parameters: list[str] | None = None, lora_modules_to_save: list[str] | None = None, peft_config: PeftSettings | None = None,
+    learning_rate: float | None = None, batch_size: int | None = None, per_device_train_batch_size: int | None = None, gradient_accumulation_steps: int | None = None, num_train_epochs: float = 1.0,
+    max_steps: int = -1, lr_scheduler_type: Schedule = 'linear', warmup_steps: float = 0.0, optim: Optimizer = 'adamw_torch', weight_decay: float = 0.0, adam_beta1: float = 0.9, adam_beta2: float = 0.999,
+    adam_epsilon: float = 1e-08, max_grad_norm: float = 1.0, gradient_checkpointing: bool = False, torch_compile: bool = False, disable_dropout: bool = True, router_aux_loss_coef: float = 0.0,
+    seed: int = 42, output_dir: Location = 'runs/{model}-{data}-{time}', logging_steps: float = 1.0, eval_strategy: Strategy | None = None, eval_steps: float | None = None,
+    remove_unused_columns: bool | None = None, resume: bool = False, overwrite_output_dir: bool = False, dry_run: bool = False, save_strategy: Strategy | None = None, save_steps: float | None = None,
+    save_minutes: float | None = None, save_total_limit: int | None = None, load_best_model_at_end: bool = False, metric_for_best_model: str | None = None, greater_is_better: bool | None = None,
+    early_stopping_patience: int | None = None, early_stopping_threshold: float = 0.0, fsdp: bool = False, deepspeed: Settings | None = None, report_to: Names = 'none', run_name: str | None = None,
+    project: str | None = None, entity: str | None = None, callbacks: Functions | None = None, push_to_hub: bool = False, hub_model_id: str | None = None, hub_private_repo: bool = True,
+    predict_with_generate: bool | None = None, max_new_tokens: int | None = None, num_beams: int = 1, logged_samples: int = 4, ref_model: ModelSource | None = None, loss_function: Function | None = None,
+    reward_model: Models | None = None, reward_label: Labels | None = None, reward_function: Functions | None = None, judge: ModelSource | None = None, beta: float = 0.1,
+    desirable_weight: float | None = None, undesirable_weight: float | None = None,
 ) -> Run:
     r"""Train a policy on completions labelled good or bad.
 
@@ -998,6 +1011,7 @@ def kto(
         lora_alpha: the adapter is scaled by alpha / rank (default: 32)
         lora_dropout: dropout on the adapter's input (default: 0.0)
         lora_target_modules: layers to adapt (default: every linear layer but the head)
+        lora_target_parameters: weights to adapt that are in no linear layer, such as experts.gate_up_proj and experts.down_proj
         lora_modules_to_save: layers to train in full and save; a new head always is
         peft_config: a PEFT configuration such as LoraConfig, or its fields as JSON, instead of the options above
         learning_rate: peak learning rate (default: by the method, the model and LoRA)
@@ -1017,6 +1031,7 @@ def kto(
         gradient_checkpointing: recompute activations: less memory, a third more time
         torch_compile: compile the norms and feed-forward blocks: a slower start, for long runs on a GPU
         disable_dropout: keep the model's dropout off (default: True)
+        router_aux_loss_coef: for a mixture of experts, the weight of its routers' load-balancing loss (default: 0.0)
         seed: for new weights, the order of rows and the split (default: 42)
         output_dir: the run folder; {model}, {data} and {time} are filled in (default: runs/{model}-{data}-{time})
         logging_steps: steps per line of metrics; below 1, a share of the run (default: 1.0)
@@ -1073,15 +1088,16 @@ def ppo(
     eval_data: DataSource | None = None, dataset_train_split: str | None = None, dataset_test_split: str | None = None, eval_fraction: float | None = None, split_by: str | None = None,
     split_clusters: bool = True, max_train_rows: int | None = None, max_eval_rows: int | None = None, source_weights: list[float] | None = None, weight_by: str | None = None,
     weights: dict[str, Any] | None = None, use_peft: bool = False, merge_adapter: bool = False, lora_r: int = 16, lora_alpha: int = 32, lora_dropout: float = 0.0,
-    lora_target_modules: list[str] | None = None, lora_modules_to_save: list[str] | None = None, peft_config: PeftSettings | None = None, learning_rate: float | None = None, batch_size: int | None = None,
-    per_device_train_batch_size: int | None = None, gradient_accumulation_steps: int | None = None, num_train_epochs: float = 1.0, max_steps: int = -1, lr_scheduler_type: Schedule = 'constant',
-    warmup_steps: float = 0.0, optim: Optimizer = 'adamw_torch', weight_decay: float = 0.0, adam_beta1: float = 0.9, adam_beta2: float = 0.999, adam_epsilon: float = 1e-08, max_grad_norm: float = 1.0,
-    gradient_checkpointing: bool = False, torch_compile: bool = False, disable_dropout: bool = True, seed: int = 42, output_dir: Location = 'runs/{model}-{data}-{time}', logging_steps: float = 1.0,
-    eval_strategy: Strategy | None = None, eval_steps: float | None = None, remove_unused_columns: bool | None = None, resume: bool = False, overwrite_output_dir: bool = False, dry_run: bool = False,
-    save_strategy: Strategy | None = None, save_steps: float | None = None, save_minutes: float | None = None, save_total_limit: int | None = None, load_best_model_at_end: bool = False,
-    metric_for_best_model: str | None = None, greater_is_better: bool | None = None, early_stopping_patience: int | None = None, early_stopping_threshold: float = 0.0, fsdp: bool = False,
-    deepspeed: Settings | None = None, report_to: Names = 'none', run_name: str | None = None, project: str | None = None, entity: str | None = None, callbacks: Functions | None = None,
-    push_to_hub: bool = False, hub_model_id: str | None = None, hub_private_repo: bool = True, ref_model: ModelSource | None = None, prompt_tokens: list[int] | None = None, min_text_length: int = 0,
+    lora_target_modules: list[str] | None = None, lora_target_parameters: list[str] | None = None, lora_modules_to_save: list[str] | None = None, peft_config: PeftSettings | None = None,
+    learning_rate: float | None = None, batch_size: int | None = None, per_device_train_batch_size: int | None = None, gradient_accumulation_steps: int | None = None, num_train_epochs: float = 1.0,
+    max_steps: int = -1, lr_scheduler_type: Schedule = 'constant', warmup_steps: float = 0.0, optim: Optimizer = 'adamw_torch', weight_decay: float = 0.0, adam_beta1: float = 0.9,
+    adam_beta2: float = 0.999, adam_epsilon: float = 1e-08, max_grad_norm: float = 1.0, gradient_checkpointing: bool = False, torch_compile: bool = False, disable_dropout: bool = True,
+    router_aux_loss_coef: float = 0.0, seed: int = 42, output_dir: Location = 'runs/{model}-{data}-{time}', logging_steps: float = 1.0, eval_strategy: Strategy | None = None,
+    eval_steps: float | None = None, remove_unused_columns: bool | None = None, resume: bool = False, overwrite_output_dir: bool = False, dry_run: bool = False, save_strategy: Strategy | None = None,
+    save_steps: float | None = None, save_minutes: float | None = None, save_total_limit: int | None = None, load_best_model_at_end: bool = False, metric_for_best_model: str | None = None,
+    greater_is_better: bool | None = None, early_stopping_patience: int | None = None, early_stopping_threshold: float = 0.0, fsdp: bool = False, deepspeed: Settings | None = None,
+    report_to: Names = 'none', run_name: str | None = None, project: str | None = None, entity: str | None = None, callbacks: Functions | None = None, push_to_hub: bool = False,
+    hub_model_id: str | None = None, hub_private_repo: bool = True, ref_model: ModelSource | None = None, prompt_tokens: list[int] | None = None, min_text_length: int = 0,
     max_new_tokens: int | None = None, min_reply_budget: int | None = None, judge_template: str | None = None, judge_labels: list[str] | None = None, reward_model: Models | None = None,
     reward_label: Labels | None = None, reward_function: Functions | None = None, reward_timeout: float | None = None, judge: ModelSource | None = None, reference_column: str | None = None,
     reward_weights: list[float] | None = None, missing_eos_penalty: float = 0.0, mini_batch_size: int | None = None, temperature: float = 1.0, target_kl: float | None = None,
@@ -1160,6 +1176,7 @@ def ppo(
         lora_alpha: the adapter is scaled by alpha / rank (default: 32)
         lora_dropout: dropout on the adapter's input (default: 0.0)
         lora_target_modules: layers to adapt (default: every linear layer but the head)
+        lora_target_parameters: weights to adapt that are in no linear layer, such as experts.gate_up_proj and experts.down_proj
         lora_modules_to_save: layers to train in full and save; a new head always is
         peft_config: a PEFT configuration such as LoraConfig, or its fields as JSON, instead of the options above
         learning_rate: peak learning rate (default: by the method, the model and LoRA)
@@ -1179,6 +1196,7 @@ def ppo(
         gradient_checkpointing: recompute activations: less memory, a third more time
         torch_compile: compile the norms and feed-forward blocks: a slower start, for long runs on a GPU
         disable_dropout: keep the model's dropout off (default: True)
+        router_aux_loss_coef: for a mixture of experts, the weight of its routers' load-balancing loss (default: 0.0)
         seed: for new weights, the order of rows and the split (default: 42)
         output_dir: the run folder; {model}, {data} and {time} are filled in (default: runs/{model}-{data}-{time})
         logging_steps: steps per line of metrics; below 1, a share of the run (default: 1.0)
@@ -1252,15 +1270,16 @@ def grpo(
     eval_data: DataSource | None = None, dataset_train_split: str | None = None, dataset_test_split: str | None = None, eval_fraction: float | None = None, split_by: str | None = None,
     split_clusters: bool = True, max_train_rows: int | None = None, max_eval_rows: int | None = None, source_weights: list[float] | None = None, weight_by: str | None = None,
     weights: dict[str, Any] | None = None, use_peft: bool = False, merge_adapter: bool = False, lora_r: int = 16, lora_alpha: int = 32, lora_dropout: float = 0.0,
-    lora_target_modules: list[str] | None = None, lora_modules_to_save: list[str] | None = None, peft_config: PeftSettings | None = None, learning_rate: float | None = None, batch_size: int | None = None,
-    per_device_train_batch_size: int | None = None, gradient_accumulation_steps: int | None = None, num_train_epochs: float = 1.0, max_steps: int = -1, lr_scheduler_type: Schedule = 'constant',
-    warmup_steps: float = 0.0, optim: Optimizer = 'adamw_torch', weight_decay: float = 0.0, adam_beta1: float = 0.9, adam_beta2: float = 0.999, adam_epsilon: float = 1e-08, max_grad_norm: float = 1.0,
-    gradient_checkpointing: bool = False, torch_compile: bool = False, disable_dropout: bool = True, seed: int = 42, output_dir: Location = 'runs/{model}-{data}-{time}', logging_steps: float = 1.0,
-    eval_strategy: Strategy | None = None, eval_steps: float | None = None, remove_unused_columns: bool | None = None, resume: bool = False, overwrite_output_dir: bool = False, dry_run: bool = False,
-    save_strategy: Strategy | None = None, save_steps: float | None = None, save_minutes: float | None = None, save_total_limit: int | None = None, load_best_model_at_end: bool = False,
-    metric_for_best_model: str | None = None, greater_is_better: bool | None = None, early_stopping_patience: int | None = None, early_stopping_threshold: float = 0.0, fsdp: bool = False,
-    deepspeed: Settings | None = None, report_to: Names = 'none', run_name: str | None = None, project: str | None = None, entity: str | None = None, callbacks: Functions | None = None,
-    push_to_hub: bool = False, hub_model_id: str | None = None, hub_private_repo: bool = True, ref_model: ModelSource | None = None, prompt_tokens: list[int] | None = None, min_text_length: int = 0,
+    lora_target_modules: list[str] | None = None, lora_target_parameters: list[str] | None = None, lora_modules_to_save: list[str] | None = None, peft_config: PeftSettings | None = None,
+    learning_rate: float | None = None, batch_size: int | None = None, per_device_train_batch_size: int | None = None, gradient_accumulation_steps: int | None = None, num_train_epochs: float = 1.0,
+    max_steps: int = -1, lr_scheduler_type: Schedule = 'constant', warmup_steps: float = 0.0, optim: Optimizer = 'adamw_torch', weight_decay: float = 0.0, adam_beta1: float = 0.9,
+    adam_beta2: float = 0.999, adam_epsilon: float = 1e-08, max_grad_norm: float = 1.0, gradient_checkpointing: bool = False, torch_compile: bool = False, disable_dropout: bool = True,
+    router_aux_loss_coef: float = 0.0, seed: int = 42, output_dir: Location = 'runs/{model}-{data}-{time}', logging_steps: float = 1.0, eval_strategy: Strategy | None = None,
+    eval_steps: float | None = None, remove_unused_columns: bool | None = None, resume: bool = False, overwrite_output_dir: bool = False, dry_run: bool = False, save_strategy: Strategy | None = None,
+    save_steps: float | None = None, save_minutes: float | None = None, save_total_limit: int | None = None, load_best_model_at_end: bool = False, metric_for_best_model: str | None = None,
+    greater_is_better: bool | None = None, early_stopping_patience: int | None = None, early_stopping_threshold: float = 0.0, fsdp: bool = False, deepspeed: Settings | None = None,
+    report_to: Names = 'none', run_name: str | None = None, project: str | None = None, entity: str | None = None, callbacks: Functions | None = None, push_to_hub: bool = False,
+    hub_model_id: str | None = None, hub_private_repo: bool = True, ref_model: ModelSource | None = None, prompt_tokens: list[int] | None = None, min_text_length: int = 0,
     max_new_tokens: int | None = None, min_reply_budget: int | None = None, judge_template: str | None = None, judge_labels: list[str] | None = None, reward_model: Models | None = None,
     reward_label: Labels | None = None, reward_function: Functions | None = None, reward_timeout: float | None = None, judge: ModelSource | None = None, reference_column: str | None = None,
     reward_weights: list[float] | None = None, missing_eos_penalty: float = 0.0, mini_batch_size: int | None = None, temperature: float = 1.0, target_kl: float | None = None,
@@ -1339,6 +1358,7 @@ def grpo(
         lora_alpha: the adapter is scaled by alpha / rank (default: 32)
         lora_dropout: dropout on the adapter's input (default: 0.0)
         lora_target_modules: layers to adapt (default: every linear layer but the head)
+        lora_target_parameters: weights to adapt that are in no linear layer, such as experts.gate_up_proj and experts.down_proj
         lora_modules_to_save: layers to train in full and save; a new head always is
         peft_config: a PEFT configuration such as LoraConfig, or its fields as JSON, instead of the options above
         learning_rate: peak learning rate (default: by the method, the model and LoRA)
@@ -1358,6 +1378,7 @@ def grpo(
         gradient_checkpointing: recompute activations: less memory, a third more time
         torch_compile: compile the norms and feed-forward blocks: a slower start, for long runs on a GPU
         disable_dropout: keep the model's dropout off (default: True)
+        router_aux_loss_coef: for a mixture of experts, the weight of its routers' load-balancing loss (default: 0.0)
         seed: for new weights, the order of rows and the split (default: 42)
         output_dir: the run folder; {model}, {data} and {time} are filled in (default: runs/{model}-{data}-{time})
         logging_steps: steps per line of metrics; below 1, a share of the run (default: 1.0)
@@ -1430,16 +1451,17 @@ def train(
     eval_data: DataSource | None = None, dataset_train_split: str | None = None, dataset_test_split: str | None = None, eval_fraction: float | None = None, split_by: str | None = None,
     split_clusters: bool = True, max_train_rows: int | None = None, max_eval_rows: int | None = None, source_weights: list[float] | None = None, weight_by: str | None = None,
     weights: dict[str, Any] | None = None, use_peft: bool = False, merge_adapter: bool = False, lora_r: int = 16, lora_alpha: int = 32, lora_dropout: float = 0.0,
-    lora_target_modules: list[str] | None = None, lora_modules_to_save: list[str] | None = None, peft_config: PeftSettings | None = None, learning_rate: float | None = None, batch_size: int | None = None,
-    per_device_train_batch_size: int | None = None, gradient_accumulation_steps: int | None = None, num_train_epochs: float = 1.0, max_steps: int = -1, lr_scheduler_type: Schedule = 'linear',
-    warmup_steps: float = 0.0, optim: Optimizer = 'adamw_torch', weight_decay: float = 0.0, adam_beta1: float = 0.9, adam_beta2: float = 0.999, adam_epsilon: float = 1e-08, max_grad_norm: float = 1.0,
-    gradient_checkpointing: bool = False, torch_compile: bool = False, disable_dropout: bool = True, seed: int = 42, output_dir: Location = 'runs/{model}-{data}-{time}', logging_steps: float = 1.0,
-    eval_strategy: Strategy | None = None, eval_steps: float | None = None, remove_unused_columns: bool | None = None, resume: bool = False, overwrite_output_dir: bool = False, dry_run: bool = False,
-    save_strategy: Strategy | None = None, save_steps: float | None = None, save_minutes: float | None = None, save_total_limit: int | None = None, load_best_model_at_end: bool = False,
-    metric_for_best_model: str | None = None, greater_is_better: bool | None = None, early_stopping_patience: int | None = None, early_stopping_threshold: float = 0.0, fsdp: bool = False,
-    deepspeed: Settings | None = None, report_to: Names = 'none', run_name: str | None = None, project: str | None = None, entity: str | None = None, callbacks: Functions | None = None,
-    push_to_hub: bool = False, hub_model_id: str | None = None, hub_private_repo: bool = True, predict_with_generate: bool | None = None, max_new_tokens: int | None = None, num_beams: int = 1,
-    logged_samples: int = 4, ref_model: ModelSource | None = None, loss_function: Function | None = None, **options: Any,
+    lora_target_modules: list[str] | None = None, lora_target_parameters: list[str] | None = None, lora_modules_to_save: list[str] | None = None, peft_config: PeftSettings | None = None,
+    learning_rate: float | None = None, batch_size: int | None = None, per_device_train_batch_size: int | None = None, gradient_accumulation_steps: int | None = None, num_train_epochs: float = 1.0,
+    max_steps: int = -1, lr_scheduler_type: Schedule = 'linear', warmup_steps: float = 0.0, optim: Optimizer = 'adamw_torch', weight_decay: float = 0.0, adam_beta1: float = 0.9, adam_beta2: float = 0.999,
+    adam_epsilon: float = 1e-08, max_grad_norm: float = 1.0, gradient_checkpointing: bool = False, torch_compile: bool = False, disable_dropout: bool = True, router_aux_loss_coef: float = 0.0,
+    seed: int = 42, output_dir: Location = 'runs/{model}-{data}-{time}', logging_steps: float = 1.0, eval_strategy: Strategy | None = None, eval_steps: float | None = None,
+    remove_unused_columns: bool | None = None, resume: bool = False, overwrite_output_dir: bool = False, dry_run: bool = False, save_strategy: Strategy | None = None, save_steps: float | None = None,
+    save_minutes: float | None = None, save_total_limit: int | None = None, load_best_model_at_end: bool = False, metric_for_best_model: str | None = None, greater_is_better: bool | None = None,
+    early_stopping_patience: int | None = None, early_stopping_threshold: float = 0.0, fsdp: bool = False, deepspeed: Settings | None = None, report_to: Names = 'none', run_name: str | None = None,
+    project: str | None = None, entity: str | None = None, callbacks: Functions | None = None, push_to_hub: bool = False, hub_model_id: str | None = None, hub_private_repo: bool = True,
+    predict_with_generate: bool | None = None, max_new_tokens: int | None = None, num_beams: int = 1, logged_samples: int = 4, ref_model: ModelSource | None = None, loss_function: Function | None = None,
+    **options: Any,
 ) -> Run:
     r"""Train with a method of your own.
 
@@ -1514,6 +1536,7 @@ def train(
         lora_alpha: the adapter is scaled by alpha / rank (default: 32)
         lora_dropout: dropout on the adapter's input (default: 0.0)
         lora_target_modules: layers to adapt (default: every linear layer but the head)
+        lora_target_parameters: weights to adapt that are in no linear layer, such as experts.gate_up_proj and experts.down_proj
         lora_modules_to_save: layers to train in full and save; a new head always is
         peft_config: a PEFT configuration such as LoraConfig, or its fields as JSON, instead of the options above
         learning_rate: peak learning rate (default: by the method, the model and LoRA)
@@ -1533,6 +1556,7 @@ def train(
         gradient_checkpointing: recompute activations: less memory, a third more time
         torch_compile: compile the norms and feed-forward blocks: a slower start, for long runs on a GPU
         disable_dropout: keep the model's dropout off (default: True)
+        router_aux_loss_coef: for a mixture of experts, the weight of its routers' load-balancing loss (default: 0.0)
         seed: for new weights, the order of rows and the split (default: 42)
         output_dir: the run folder; {model}, {data} and {time} are filled in (default: runs/{model}-{data}-{time})
         logging_steps: steps per line of metrics; below 1, a share of the run (default: 1.0)
@@ -2328,6 +2352,7 @@ class PPOTrainer(StepAPI):
         lora_alpha: the adapter is scaled by alpha / rank (default: 32)
         lora_dropout: dropout on the adapter's input (default: 0.0)
         lora_target_modules: layers to adapt (default: every linear layer but the head)
+        lora_target_parameters: weights to adapt that are in no linear layer, such as experts.gate_up_proj and experts.down_proj
         lora_modules_to_save: layers to train in full and save; a new head always is
         peft_config: a PEFT configuration such as LoraConfig, or its fields as JSON, instead of the options above
         learning_rate: peak learning rate (default: by the method, the model and LoRA)
@@ -2343,6 +2368,7 @@ class PPOTrainer(StepAPI):
         gradient_checkpointing: recompute activations: less memory, a third more time
         torch_compile: compile the norms and feed-forward blocks: a slower start, for long runs on a GPU
         disable_dropout: keep the model's dropout off (default: True)
+        router_aux_loss_coef: for a mixture of experts, the weight of its routers' load-balancing loss (default: 0.0)
         seed: for new weights, the order of rows and the split (default: 42)
         output_dir: the run folder; {model}, {data} and {time} are filled in (default: runs/{model}-{data}-{time})
         remove_unused_columns: has no effect; accepted so that transformers' command lines work
@@ -2399,17 +2425,18 @@ class PPOTrainer(StepAPI):
         max_batch_tokens: int | None = None, config: Location | None = None, quiet: bool = False, max_length: int | None = None, max_prompt_length: int | None = None, max_completion_length: int | None = None,
         chat_template: str | None = None, chat_template_kwargs: dict[str, Any] | None = None, split_special_tokens: bool | None = None, src_lang: str | None = None, tgt_lang: str | None = None,
         language_codes: dict[str, str] | None = None, use_peft: bool = False, merge_adapter: bool = False, lora_r: int = 16, lora_alpha: int = 32, lora_dropout: float = 0.0,
-        lora_target_modules: list[str] | None = None, lora_modules_to_save: list[str] | None = None, peft_config: PeftSettings | None = None, learning_rate: float | None = None, max_steps: int = -1,
-        lr_scheduler_type: Schedule = 'constant', warmup_steps: float = 0.0, optim: Optimizer = 'adamw_torch', weight_decay: float = 0.0, adam_beta1: float = 0.9, adam_beta2: float = 0.999,
-        adam_epsilon: float = 1e-08, max_grad_norm: float = 1.0, gradient_checkpointing: bool = False, torch_compile: bool = False, disable_dropout: bool = True, seed: int = 42,
-        output_dir: Location = 'runs/{model}-{data}-{time}', remove_unused_columns: bool | None = None, resume: bool = False, overwrite_output_dir: bool = False, dry_run: bool = False,
-        save_strategy: Strategy | None = None, save_steps: float | None = None, save_minutes: float | None = None, save_total_limit: int | None = None, load_best_model_at_end: bool = False,
-        metric_for_best_model: str | None = None, greater_is_better: bool | None = None, early_stopping_patience: int | None = None, early_stopping_threshold: float = 0.0, fsdp: bool = False,
-        deepspeed: Settings | None = None, report_to: Names = 'none', run_name: str | None = None, project: str | None = None, entity: str | None = None, callbacks: Functions | None = None,
-        push_to_hub: bool = False, hub_model_id: str | None = None, hub_private_repo: bool = True, ref_model: ModelSource | None = None, max_new_tokens: int | None = None, min_reply_budget: int | None = None,
-        judge_template: str | None = None, judge_labels: list[str] | None = None, missing_eos_penalty: float = 0.0, mini_batch_size: int | None = None, temperature: float = 1.0,
-        target_kl: float | None = None, normalize_rewards: bool = False, reward_clip: float | None = None, logged_samples: int = 16, num_ppo_epochs: int = 4, kl_coef: float = 0.1,
-        adaptive_kl_target: float | None = None, horizon: int = 10000, gamma: float = 1.0, lam: float = 0.95, cliprange: float = 0.2, cliprange_value: float = 0.2, vf_coef: float = 0.1,
+        lora_target_modules: list[str] | None = None, lora_target_parameters: list[str] | None = None, lora_modules_to_save: list[str] | None = None, peft_config: PeftSettings | None = None,
+        learning_rate: float | None = None, max_steps: int = -1, lr_scheduler_type: Schedule = 'constant', warmup_steps: float = 0.0, optim: Optimizer = 'adamw_torch', weight_decay: float = 0.0,
+        adam_beta1: float = 0.9, adam_beta2: float = 0.999, adam_epsilon: float = 1e-08, max_grad_norm: float = 1.0, gradient_checkpointing: bool = False, torch_compile: bool = False,
+        disable_dropout: bool = True, router_aux_loss_coef: float = 0.0, seed: int = 42, output_dir: Location = 'runs/{model}-{data}-{time}', remove_unused_columns: bool | None = None, resume: bool = False,
+        overwrite_output_dir: bool = False, dry_run: bool = False, save_strategy: Strategy | None = None, save_steps: float | None = None, save_minutes: float | None = None,
+        save_total_limit: int | None = None, load_best_model_at_end: bool = False, metric_for_best_model: str | None = None, greater_is_better: bool | None = None, early_stopping_patience: int | None = None,
+        early_stopping_threshold: float = 0.0, fsdp: bool = False, deepspeed: Settings | None = None, report_to: Names = 'none', run_name: str | None = None, project: str | None = None,
+        entity: str | None = None, callbacks: Functions | None = None, push_to_hub: bool = False, hub_model_id: str | None = None, hub_private_repo: bool = True, ref_model: ModelSource | None = None,
+        max_new_tokens: int | None = None, min_reply_budget: int | None = None, judge_template: str | None = None, judge_labels: list[str] | None = None, missing_eos_penalty: float = 0.0,
+        mini_batch_size: int | None = None, temperature: float = 1.0, target_kl: float | None = None, normalize_rewards: bool = False, reward_clip: float | None = None, logged_samples: int = 16,
+        num_ppo_epochs: int = 4, kl_coef: float = 0.1, adaptive_kl_target: float | None = None, horizon: int = 10000, gamma: float = 1.0, lam: float = 0.95, cliprange: float = 0.2,
+        cliprange_value: float = 0.2, vf_coef: float = 0.1,
     ) -> None: ...
 
 class GRPOTrainer(StepAPI):
@@ -2456,6 +2483,7 @@ class GRPOTrainer(StepAPI):
         lora_alpha: the adapter is scaled by alpha / rank (default: 32)
         lora_dropout: dropout on the adapter's input (default: 0.0)
         lora_target_modules: layers to adapt (default: every linear layer but the head)
+        lora_target_parameters: weights to adapt that are in no linear layer, such as experts.gate_up_proj and experts.down_proj
         lora_modules_to_save: layers to train in full and save; a new head always is
         peft_config: a PEFT configuration such as LoraConfig, or its fields as JSON, instead of the options above
         learning_rate: peak learning rate (default: by the method, the model and LoRA)
@@ -2471,6 +2499,7 @@ class GRPOTrainer(StepAPI):
         gradient_checkpointing: recompute activations: less memory, a third more time
         torch_compile: compile the norms and feed-forward blocks: a slower start, for long runs on a GPU
         disable_dropout: keep the model's dropout off (default: True)
+        router_aux_loss_coef: for a mixture of experts, the weight of its routers' load-balancing loss (default: 0.0)
         seed: for new weights, the order of rows and the split (default: 42)
         output_dir: the run folder; {model}, {data} and {time} are filled in (default: runs/{model}-{data}-{time})
         remove_unused_columns: has no effect; accepted so that transformers' command lines work
@@ -2526,15 +2555,16 @@ class GRPOTrainer(StepAPI):
         max_batch_tokens: int | None = None, config: Location | None = None, quiet: bool = False, max_length: int | None = None, max_prompt_length: int | None = None, max_completion_length: int | None = None,
         chat_template: str | None = None, chat_template_kwargs: dict[str, Any] | None = None, split_special_tokens: bool | None = None, src_lang: str | None = None, tgt_lang: str | None = None,
         language_codes: dict[str, str] | None = None, use_peft: bool = False, merge_adapter: bool = False, lora_r: int = 16, lora_alpha: int = 32, lora_dropout: float = 0.0,
-        lora_target_modules: list[str] | None = None, lora_modules_to_save: list[str] | None = None, peft_config: PeftSettings | None = None, learning_rate: float | None = None, max_steps: int = -1,
-        lr_scheduler_type: Schedule = 'constant', warmup_steps: float = 0.0, optim: Optimizer = 'adamw_torch', weight_decay: float = 0.0, adam_beta1: float = 0.9, adam_beta2: float = 0.999,
-        adam_epsilon: float = 1e-08, max_grad_norm: float = 1.0, gradient_checkpointing: bool = False, torch_compile: bool = False, disable_dropout: bool = True, seed: int = 42,
-        output_dir: Location = 'runs/{model}-{data}-{time}', remove_unused_columns: bool | None = None, resume: bool = False, overwrite_output_dir: bool = False, dry_run: bool = False,
-        save_strategy: Strategy | None = None, save_steps: float | None = None, save_minutes: float | None = None, save_total_limit: int | None = None, load_best_model_at_end: bool = False,
-        metric_for_best_model: str | None = None, greater_is_better: bool | None = None, early_stopping_patience: int | None = None, early_stopping_threshold: float = 0.0, fsdp: bool = False,
-        deepspeed: Settings | None = None, report_to: Names = 'none', run_name: str | None = None, project: str | None = None, entity: str | None = None, callbacks: Functions | None = None,
-        push_to_hub: bool = False, hub_model_id: str | None = None, hub_private_repo: bool = True, ref_model: ModelSource | None = None, max_new_tokens: int | None = None, min_reply_budget: int | None = None,
-        judge_template: str | None = None, judge_labels: list[str] | None = None, missing_eos_penalty: float = 0.0, mini_batch_size: int | None = None, temperature: float = 1.0,
-        target_kl: float | None = None, normalize_rewards: bool = False, reward_clip: float | None = None, logged_samples: int = 16, num_generations: int = 8, num_iterations: int = 1, beta: float = 0.04,
-        epsilon: float = 0.2, epsilon_high: float | None = None, scale_rewards: Literal['group', 'batch', 'none'] | None = None, mask_truncated_completions: bool = False, rloo: bool = False,
+        lora_target_modules: list[str] | None = None, lora_target_parameters: list[str] | None = None, lora_modules_to_save: list[str] | None = None, peft_config: PeftSettings | None = None,
+        learning_rate: float | None = None, max_steps: int = -1, lr_scheduler_type: Schedule = 'constant', warmup_steps: float = 0.0, optim: Optimizer = 'adamw_torch', weight_decay: float = 0.0,
+        adam_beta1: float = 0.9, adam_beta2: float = 0.999, adam_epsilon: float = 1e-08, max_grad_norm: float = 1.0, gradient_checkpointing: bool = False, torch_compile: bool = False,
+        disable_dropout: bool = True, router_aux_loss_coef: float = 0.0, seed: int = 42, output_dir: Location = 'runs/{model}-{data}-{time}', remove_unused_columns: bool | None = None, resume: bool = False,
+        overwrite_output_dir: bool = False, dry_run: bool = False, save_strategy: Strategy | None = None, save_steps: float | None = None, save_minutes: float | None = None,
+        save_total_limit: int | None = None, load_best_model_at_end: bool = False, metric_for_best_model: str | None = None, greater_is_better: bool | None = None, early_stopping_patience: int | None = None,
+        early_stopping_threshold: float = 0.0, fsdp: bool = False, deepspeed: Settings | None = None, report_to: Names = 'none', run_name: str | None = None, project: str | None = None,
+        entity: str | None = None, callbacks: Functions | None = None, push_to_hub: bool = False, hub_model_id: str | None = None, hub_private_repo: bool = True, ref_model: ModelSource | None = None,
+        max_new_tokens: int | None = None, min_reply_budget: int | None = None, judge_template: str | None = None, judge_labels: list[str] | None = None, missing_eos_penalty: float = 0.0,
+        mini_batch_size: int | None = None, temperature: float = 1.0, target_kl: float | None = None, normalize_rewards: bool = False, reward_clip: float | None = None, logged_samples: int = 16,
+        num_generations: int = 8, num_iterations: int = 1, beta: float = 0.04, epsilon: float = 0.2, epsilon_high: float | None = None, scale_rewards: Literal['group', 'batch', 'none'] | None = None,
+        mask_truncated_completions: bool = False, rloo: bool = False,
     ) -> None: ...
