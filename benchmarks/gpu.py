@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks.jobs import ALL_LINEAR, Job
-from benchmarks.rows import Lengths, generated, recorded_lengths
+from benchmarks.rows import Lengths, generated, recorded_lengths, text
 from benchmarks.sides import HERE, Failed, perform, table
 
 
@@ -64,6 +64,7 @@ _IN_24_GB = {"load_in_4bit": True, "gradient_checkpointing": True}
 TRIALS = {
     "dpo-even": Trial(_DPO, even(768, 255), times=512),
     "dpo-dialogue": Trial(replace(_DPO, tuned_rows_per_pass=8), recorded_lengths("dpo"), times=48),
+    "dpo-system": Trial(replace(_DPO, max_length=2048, system_tokens=449), recorded_lengths("dpo"), times=24),
     "orpo": Trial(_ORPO, recorded_lengths("orpo"), times=24),
     "qlora": Trial(
         Job("dpo", "llama-8b", 8, 2048, lora_targets=ALL_LINEAR, options=_IN_24_GB), even(1536, 511), 32, 24
@@ -84,6 +85,7 @@ def measure(
             file=sys.stderr,
         )
     rows = generated({column: sizes * trial.times for column, sizes in trial.lengths.items()})
+    rows = [row | {"prompt": f"{text(job.system_tokens)} {row['prompt']}".strip()} for row in rows]
     rows = rows[:PAIRS_IN_A_REHEARSAL] if arguments.rehearse else rows
     settings = job.settings("tuned") | {"bf16": not arguments.rehearse, "use_cpu": arguments.rehearse}
     task = {"action": "timed", "command": job.command, "model": str(folder), "rows": rows, "side": "tuned"}

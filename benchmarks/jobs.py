@@ -5,6 +5,7 @@ from typing import Any
 
 GPT2, DISTILBERT = "distilbert/distilgpt2", "distilbert/distilbert-base-uncased"
 FLAN_T5, MODERNBERT = "google/flan-t5-small", "answerdotai/ModernBERT-base"
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SENTIMENT = f"{DISTILBERT}-finetuned-sst-2-english"
 
 
@@ -25,6 +26,8 @@ class Job:
     """The job whose data it takes, if it has none of its own."""
     most_rows: int | None = None
     as_turns: bool = False
+    system_tokens: int = 0
+    """Of a system prompt that all generated rows have. They are otherwise those of `dpo`."""
 
     @property
     def peer(self) -> str:
@@ -70,13 +73,16 @@ JOBS = {
     "judge": Job("judge", FLAN_T5, rows_per_update=8, max_length=640, usual_rows_per_pass=4),
     "chat": Job(
         "dpo",
-        "HuggingFaceTB/SmolLM2-135M-Instruct",
+        SMOLLM2,
         rows_per_update=4,
         max_length=1024,
         lora_targets=ALL_LINEAR,
         rows_of="dpo",
         most_rows=12,
         as_turns=True,
+    ),
+    "system": Job(
+        "dpo", SMOLLM2, 8, max_length=2048, lora_targets=ALL_LINEAR, most_rows=16, system_tokens=449
     ),
     "score": Job("score", DISTILBERT, rows_per_update=16, max_length=512, rows_of="reward"),
     "generate": Job(

@@ -23,12 +23,12 @@ def recorded_lengths(job: str) -> Lengths:
     return yaml.safe_load(Path(__file__).with_name("lengths.yaml").read_bytes())[job]
 
 
+def text(size: int, *seed: object) -> str:
+    return "".join(f" {word}" for word in random.Random(str(seed)).choices(WORDS, k=size))
+
+
 def generated(lengths: Lengths) -> Rows:
     """Rows with the same number under `which_prompt` have the same prompt."""
-
-    def text(size: int, *seed: object) -> str:
-        return "".join(f" {word}" for word in random.Random(str(seed)).choices(WORDS, k=size))
-
     rows, answers = [], [column for column in lengths if "prompt" not in column]
     for number, size in enumerate(lengths["prompt"]):
         which = lengths["which_prompt"][number] if "which_prompt" in lengths else number

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from benchmarks import rows as data
 from benchmarks.jobs import JOBS, Job
-from benchmarks.sides import HERE, KEEP_FREED_PAGES, Failed, peer_python, perform, table
+from benchmarks.sides import AS_WE_ALLOCATE, HERE, Failed, peer_python, perform, table
 
 SIDES = ("preftune", "tuned", "usual")
 HEADER = ["job", "preftune", "tuned peer", "usual peer", "against tuned", "floor", "scores differ by"]
@@ -16,6 +16,10 @@ HEADER = ["job", "preftune", "tuned peer", "usual peer", "against tuned", "floor
 
 def rows_for(name: str, file: Path | None) -> data.Rows:
     job = JOBS[name]
+    if job.system_tokens and not file:
+        rows = data.generated(data.recorded_lengths("dpo"))[: job.most_rows]
+        system = {"role": "system", "content": data.text(job.system_tokens)}
+        return [row | {"prompt": [system, *row["prompt"]]} for row in map(data.as_turns, rows)]
     rows = data.read(file) if file else data.generated(data.recorded_lengths(job.rows_of or name))
     rows = rows[: job.most_rows]
     return list(map(data.as_turns, rows)) if job.as_turns else rows
@@ -33,7 +37,7 @@ def measure(name: str, rows: data.Rows, arguments: argparse.Namespace, scratch: 
         task["settings"] = job.settings(side) | {"use_cpu": True}
         if side == "preftune":
             return run(sys.executable, "ours", task)
-        return run(peer, job.peer, task, **KEEP_FREED_PAGES if side == "tuned" else {})
+        return run(peer, job.peer, task, **AS_WE_ALLOCATE if side == "tuned" else {})
 
     ours, theirs = (of_side(side, "examined") for side in SIDES[:2])
     runs: dict[str, list[dict]] = {side: [] for side in SIDES}

@@ -13,7 +13,11 @@ from pathlib import Path
 from typing import Any
 
 HERE = Path(__file__).parent
-KEEP_FREED_PAGES = {"MALLOC_MMAP_THRESHOLD_": "2000000000", "MALLOC_TRIM_THRESHOLD_": "4000000000"}
+AS_WE_ALLOCATE = {
+    "MALLOC_MMAP_THRESHOLD_": "2000000000",
+    "MALLOC_TRIM_THRESHOLD_": "4000000000",
+    "THP_MEM_ALLOC_ENABLE": "1",
+}
 COMPARED_ROWS = 4
 FIXED_COMPLETION = " a good film to see"
 """For comparing scores where the rows are only prompts."""

@@ -100,6 +100,7 @@ TRAINER_STATE: Keys = {
     "steps": "step",
     "seconds": "seconds",
     "tokens": "tokens",
+    "shared_tokens": "shared_tokens",
     "evaluations": "evaluations",
     "best": "best",
     "since_logged": "since_logged",

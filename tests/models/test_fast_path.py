@@ -32,7 +32,7 @@ def keys_in_reach(keys, place, window):
 
 @given(shapes, st.none() | st.integers(1, 40), st.booleans(), st.sampled_from([None, torch.float32]))
 def test_attention_equals_a_dense_mask(shapes, window, causal, varlen_in):
-    packed = pack([tree(*shape) for shape in shapes], "last_token" if causal else "first_token")
+    packed = pack([tree(*shape) for shape in shapes], "last_token", share=causal)
     size = len(packed.ids)
     visible = torch.zeros(size, size, dtype=torch.bool)
     for own, prefix in packed.segments:
@@ -54,7 +54,8 @@ def test_attention_equals_a_dense_mask(shapes, window, causal, varlen_in):
 
 
 def test_a_shared_prompt_is_packed_once_and_rows_share_kernel_calls():
-    packed = pack([tree(20, [3, 5])] * 50, "next_tokens")
+    branches = (Tokens.of([1] * 3, scored=True), Tokens.of([2] * 5, scored=True))
+    packed = pack([Tree(np.full(20, row, np.int32), branches) for row in range(50)], "next_tokens")
     assert len(packed.ids) == 50 * (20 + 2 + 4)
     assert len(Layout(packed.segments, "causal", torch.device("cpu")).grouping.groups) == 2
 

@@ -41,6 +41,8 @@ def _of_split(split: Metrics, first: str) -> Iterator[str]:
         )
         limit = f"; --max_length is {split['max_length']:,}" if name == "row" else ""
         yield f"  tokens of each {name}, before truncation: {shown}{limit}"
+    if shared := round(100 * split.get("shared_fraction", 0)):
+        yield f"  {shared}% of a step's tokens repeat another row's beginning, which the fast path reads once"
     if unknown := rows["unknown_tokens"]:
         yield f"  {unknown_shares(unknown)}"
     found = [(f"dropped: {DROPS[reason]}", own) for reason, own in split["dropped"].items()]

@@ -90,6 +90,10 @@ class MixOptions:
     weights: Annotated[
         dict[str, Any] | None, About('those shares, as in {"en": 1, "de": 3} (default: equal)')
     ] = None
+    shuffle_by: Annotated[
+        Literal["row", "conversation"],
+        About("conversation keeps a conversation's rows in one step, which reads their common turns once"),
+    ] = "row"
 
 
 @dataclass(frozen=True, kw_only=True)

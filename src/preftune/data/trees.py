@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -59,6 +60,14 @@ class Tree:
         """Each branch as a whole sequence."""
         return [Tokens.of(self.prefix, scored=False) + branch for branch in self.branches]
 
+    def overlap(self, other: "Tree") -> int:
+        """The most tokens with which a path of each begins alike."""
+        common = common_length(self.prefix, other.prefix)
+        if common < min(len(self.prefix), len(other.prefix)):
+            return common
+        ours, theirs = self.paths(), other.paths()
+        return max(common_length(own.ids, path.ids) for own in ours for path in theirs)
+
     @property
     def num_tokens(self) -> int:
         """Tokens, with the prefix counted once."""
@@ -88,6 +97,22 @@ class Item(NamedTuple):
 
 
 def shared_length(paths: Sequence[Tokens]) -> int:
-    shortest = min(map(len, paths))
-    same = np.all([path.ids[:shortest] == paths[0].ids[:shortest] for path in paths], axis=0)
-    return shortest if same.all() else int(same.argmin())
+    return min(common_length(paths[0].ids, path.ids) for path in paths)
+
+
+def common_length(ids: Ids, other: Ids) -> int:
+    same = ids[: len(other)] == other[: len(ids)]
+    return len(same) if same.all() else int(same.argmin())
+
+
+def sharing_order(trees: Sequence[Tree]) -> list[int]:
+    """Trees that begin alike come together, and the longer first, so that it holds what follows."""
+    keys = [(tree.prefix.tobytes(), tree.max_seq_len) for tree in trees]
+    return sorted(range(len(trees)), key=keys.__getitem__, reverse=True)
+
+
+def shared_tokens(trees: Sequence[Tree]) -> int:
+    """How many of their `num_tokens` a decoder is spared by reading every common beginning once."""
+    paths = sorted((path.ids for tree in trees for path in tree.paths()), key=np.ndarray.tobytes)
+    distinct = sum(map(len, paths)) - sum(common_length(*both) for both in pairwise(paths))
+    return sum(tree.num_tokens for tree in trees) - distinct

@@ -1,5 +1,6 @@
 """Rows as a model would read them, without loading its weights."""
 
+import random
 from collections.abc import Iterable
 from copy import copy
 from dataclasses import replace
@@ -13,7 +14,7 @@ from preftune.data.examples import Example, Pair
 from preftune.data.layouts.stream import Stream
 from preftune.data.processors.base import Processor
 from preftune.data.processors.clipping import clipped, size_of
-from preftune.data.trees import Item, Tokens, Tree
+from preftune.data.trees import Item, Tokens, Tree, shared_tokens
 from preftune.errors import PreftuneError
 from preftune.models.loading.info import require_role
 from preftune.models.loading.locating import locate_model
@@ -21,6 +22,7 @@ from preftune.models.loading.spec import make_spec
 from preftune.progress import progress
 
 _UNLIMITED = 10**9
+_ROWS_TRIED, _ROWS_IN_A_STEP = 2048, 8
 
 
 def preview_tokens(
@@ -38,6 +40,7 @@ def preview_tokens(
     )
     budget, row_log = int(stream.kind is Example), stream.row_log
     lengths = []
+    trees: list[Tree] = []
     shown: list[dict[str, Any]] = []
     items = processor.stream(
         examples,
@@ -57,6 +60,8 @@ def preview_tokens(
             # Of a huge row, only the ends are tokenised.
             scale = _size(item.example) / _size(short) if short is not item.example else 1
             lengths.append((round(scale * tree.max_seq_len), max(tree.completion_lengths)))
+            if len(trees) < _ROWS_TRIED:
+                trees.append(item.tree)
             if len(shown) < options.preview:
                 shown.append(_shown(item, processor, apart=info.family == "encoder-decoder"))
             advance(1, "")
@@ -66,7 +71,15 @@ def preview_tokens(
         "row": dict(zip(names, whole, strict=True)),
         "answer": dict(zip(names, completion, strict=True)),
     }
-    return {"role": role, "max_length": processor.config.max_length, "tokens": tokens, "preview": shown}
+    report = {"role": role, "max_length": processor.config.max_length, "tokens": tokens, "preview": shown}
+    return report | ({"shared_fraction": _shared_fraction(trees)} if info.family == "decoder" else {})
+
+
+def _shared_fraction(trees: list[Tree]) -> float:
+    """In steps of the usual size, drawn at random."""
+    drawn = random.Random(0).sample(trees, len(trees))
+    steps = (drawn[start : start + _ROWS_IN_A_STEP] for start in range(0, len(drawn), _ROWS_IN_A_STEP))
+    return sum(map(shared_tokens, steps)) / sum(tree.num_tokens for tree in trees)
 
 
 def _size(example: Example) -> int:

@@ -134,9 +134,9 @@ class OnlineTrainer(Trainer):
         self._monitor.observe(metrics)
         self._kl_coef = method.next_kl_coef(self._kl_coef, metrics.get("kl", 0), len(samples))
         losses.add(MetricSums.of_means(metrics))
-        tokens = sum(sample.item.tree.num_tokens for sample in samples)
+        trees = [sample.item.tree for sample in samples]
         logged = self._sample_lines(samples[: method.logged_samples], rewards, rollout)
-        return StepOutput(losses, tokens, grad_norms[-1] if grad_norms else None, logged)
+        return StepOutput(losses, trees, grad_norms[-1] if grad_norms else None, logged)
 
     def can_use_sampler_outputs(self, samples: Sequence[Sample], rewards: Tensor) -> bool:
         """Whether the sampler's log-probabilities and values can be the old ones, saving a forward pass.

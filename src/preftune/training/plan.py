@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from preftune.config.training import MixOptions, TrainOptions
 from preftune.console import count, quote, say
+from preftune.data.clusters import Clusters
 from preftune.data.fields import score_of
 from preftune.errors import PreftuneError
 
@@ -67,6 +68,8 @@ class Plan:
     num_rows: int
     """0 where the caller runs the loop and brings the rows."""
     mixture: Mixture | None = None
+    clusters: Clusters | None = None
+    """If given, an epoch's rows of one cluster follow one another."""
 
     @property
     def steps_per_epoch(self) -> int:
@@ -108,7 +111,12 @@ class Plan:
     def _order(self, epoch: int) -> NDArray[np.int64]:
         seed = self.options.seed
         rows = self.mixture.rows_of(seed, epoch) if self.mixture else np.arange(self.num_rows)
-        return np.random.default_rng([seed, epoch]).permutation(rows)
+        generator = np.random.default_rng([seed, epoch])
+        rows = generator.permutation(rows)
+        if self.clusters is None:
+            return rows
+        turns = generator.permutation(self.clusters.max() + 1)
+        return rows[np.argsort(turns[self.clusters[rows]], kind="stable")]
 
     def swaps(self, step: int, rows: list[int]) -> list[bool]:
         """For each row, whether a judge sees its pair swapped. In each epoch, another half of them are."""

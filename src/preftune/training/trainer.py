@@ -21,8 +21,9 @@ from preftune.config.recipes import as_recipe
 from preftune.config.sampling import listed
 from preftune.config.training import EvalSampleOptions
 from preftune.console import count, say
+from preftune.data.clusters import clusters_of, keys_in
 from preftune.data.lazy import mapped
-from preftune.data.trees import Item
+from preftune.data.trees import Item, Tree
 from preftune.errors import CannotWrite, NotFinite, OutOfMemory, PreftuneError, UserCodeFailed
 from preftune.evaluation.generation_check import GenerationCheck
 from preftune.evaluation.generation_eval import GenerationEval, chrf_metrics
@@ -38,6 +39,7 @@ from preftune.models.patches import checkpointed, compiled
 from preftune.models.probe import probe_trees
 from preftune.models.routing import require_routers
 from preftune.models.scoring.choice import choose_scorer, compiles
+from preftune.models.scoring.micro_batches import MicroBatch, run_in_micro_batches
 from preftune.models.scoring.scorer import (
     RowScores,
     Scorer,
@@ -45,7 +47,6 @@ from preftune.models.scoring.scorer import (
     retry_on_oom,
     score_all,
     score_trees,
-    split_into_micro_batches,
 )
 from preftune.models.scoring.value_head import say_if_value_head_unused
 from preftune.progress import progress
@@ -90,7 +91,7 @@ _MISTAKES_LOGGED = 5
 
 class StepOutput(NamedTuple):
     metrics: MetricSums
-    tokens: int
+    trees: Sequence[Tree]
     grad_norm: float | None
     samples: Sequence[dict[str, Any]] = ()
 
@@ -101,6 +102,7 @@ class TrainerState:
     seconds: float = 0.0
     """Spent on the reference, the rollouts and the updates, without evaluating and saving."""
     tokens: int = 0
+    shared_tokens: int = 0
     evaluations: dict[str, Metrics] = field(default_factory=dict)
     best: BestEvaluation = field(default_factory=BestEvaluation)
     since_logged: MetricSums = field(default_factory=MetricSums)
@@ -151,7 +153,10 @@ class Trainer:
         """Here, a `reward` only scores completions for the verdict."""
         self.method, self.run, self.dataset, self.eval_dataset = method, run, dataset, eval_dataset
         self.spec, self.folder, self.distributed = run.spec, run.folder, run.distributed
-        self.plan = Plan(method, len(dataset), Mixture.of((item.example.stratum for item in dataset), method))
+        examples = mapped(attrgetter("example"), dataset)
+        mixture = Mixture.of((example.stratum for example in examples), method)
+        clusters = clusters_of(keys_in(examples)) if method.shuffle_by == "conversation" else None
+        self.plan = Plan(method, len(dataset), mixture, clusters)
         self._make_sampler, self.reward = make_sampler, reward
         self.after_evaluating: Callable[[int, Metrics], None] = lambda step, evaluation: None
 
@@ -382,7 +387,7 @@ class Trainer:
             return self.method.loss(batch)
 
         metrics = self.forward_backward(items, compute_loss)
-        return StepOutput(metrics, sum(item.tree.num_tokens for item in items), self.optimizer_step(items))
+        return StepOutput(metrics, [item.tree for item in items], self.optimizer_step(items))
 
     def score_auxiliary(self, items: Sequence[Item], ref_scores: Tensor | None) -> Tensor | None:
         """KTO's mismatched completions, without gradients, once for all micro-batches. None for others."""
@@ -427,14 +432,14 @@ class Trainer:
         method, engine, losses = self.method, self.engine, []
         router_losses: list[Tensor] = []
         failures: list[UserCodeFailed] = []
-        micro_batches = split_into_micro_batches([item.tree for item in items], engine.scorer, training=True)
+        indices: list[int] = []
         num_items = method.num_items(items) / self.distributed.world_size  # the engine averages over ranks
         sequences = sum(len(item.tree.branches) for item in items) / self.distributed.world_size
 
-        def scaled_loss(indices: list[int], scores: Scores) -> Tensor:
-            if indices and not failures:
+        def scaled_loss(own: list[int], scores: Scores) -> Tensor:
+            if own and not failures:
                 try:
-                    losses.append(compute_loss(indices, scores))
+                    losses.append(compute_loss(own, scores))
                     loss = losses[-1].loss.sum() / num_items
                     if scores.router_loss is None:
                         return loss
@@ -444,17 +449,17 @@ class Trainer:
                     failures.append(failure)
             return 0 * scores.sum_of_outputs()  # keeps this rank in the gradient's all-reduce
 
+        def backward(micro_batch: MicroBatch) -> None:
+            own, trees, is_last = micro_batch
+            indices.extend(own)
+            engine.backward(trees, partial(scaled_loss, own), sync_gradients=is_last)
+
         engine.zero_grad()
         seed = self.plan.seed_of("dropout", self.updates, self.distributed.rank)
         with dropout(
             engine.scorer, seed, everywhere=not method.disable_dropout, in_adapter=method.has_adapter_dropout
         ):
-            for micro_batch in micro_batches:
-                is_last = micro_batch is micro_batches[-1]
-                engine.backward(
-                    micro_batch.trees, partial(scaled_loss, micro_batch.indices), sync_gradients=is_last
-                )
-        indices = [index for micro_batch in micro_batches for index in micro_batch.indices]
+            run_in_micro_batches([item.tree for item in items], engine.scorer, backward, training=True)
         return indices, losses, router_losses, next(iter(failures), None)
 
     def optimizer_step(self, items: Sequence[Item]) -> float | None:
@@ -486,7 +491,9 @@ class Trainer:
         state.unlogged_samples = list(output.samples)
         state.since_logged.add(output.metrics)
         self.folder.commit()
-        state.step, state.tokens, self._mid_step = state.step + 1, state.tokens + output.tokens, False
+        state.tokens += sum(tree.num_tokens for tree in output.trees)
+        state.shared_tokens += self.scorer.shared_tokens(output.trees)
+        state.step, self._mid_step = state.step + 1, False
         self._mark_logs()
 
     def evaluate_log_save(self) -> Metrics:
@@ -666,6 +673,7 @@ class Trainer:
             "steps": state.step,
             "train_seconds": state.seconds,
             "train_tokens": state.tokens,
+            "shared_tokens": state.shared_tokens,
             "eval": state.evaluations,
             **({"best_step": best.step} if best.step else {}),
             **({"stopped_by_callback": self.stop_reason} if self.stop_reason else {}),

@@ -42,11 +42,14 @@ def tree_attention(
     softcap: float | None = None,
     s_aux: Tensor | None = None,
     folded: Callable[[Tensor, float], Tensor] | None = None,
+    held: Callable[[nn.Module, Tensor, Tensor], tuple[Tensor, Tensor]] | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
     """[1, heads, tokens, width] in, [1, tokens, heads, width] out, as transformers expects."""
     layout = cross_layout if cross_layout is not None and not module.is_causal else tree_layout
     query, key, value = (x.squeeze(0).transpose(0, 1) for x in (query, key, value))
+    if held:
+        key, value = held(module, key, value)
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     biases = position_bias if isinstance(position_bias, list) else None
     # The variable-length kernel has no bias, soft cap, dropout or sinks.

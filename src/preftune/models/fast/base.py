@@ -33,9 +33,6 @@ class FastScorer(Scorer):
     def label_logits(self, trees: Sequence[Tree]) -> Tensor:
         return self._head().logits(*self._predictors(trees))
 
-    def cost(self, tree: Tree, depth: int) -> int:
-        return tree.num_tokens
-
     @contextmanager
     def patched(self) -> Iterator[None]:
         with ExitStack() as stack:

@@ -34,12 +34,11 @@ class Spans(NamedTuple):
 class Group:
     """Segments padded to one shape. Padding repeats a segment's last token, and is masked or unread."""
 
-    def __init__(self, sizes: Indices, causal: bool, device: torch.device) -> None:
+    def __init__(self, sizes: Indices, keys: Indices, causal: bool, device: torch.device) -> None:
         self._causal, self._device = causal, device
-        own_start, own, prefix_start, self._before, self._seen = sizes.T[..., None]
-        key = np.minimum(np.arange(self._seen.max()), self._seen - 1)
+        own_start, own, key_start, self._before, self._seen = sizes.T[..., None]
         self.queries: Indices = own_start + np.minimum(np.arange(own.max()), own - 1)
-        self.keys: Indices = np.where(key < self._before, prefix_start + key, own_start + key - self._before)
+        self.keys: Indices = keys[key_start + np.minimum(np.arange(self._seen.max()), self._seen - 1)]
         self.real = np.arange(own.max()) < own
         self.regular = not self._before.any() if causal else (self._seen == self._seen.max()).all()
         """Whether the kernel needs no mask, as long as there is no window."""
@@ -85,19 +84,20 @@ class Layout:
     ) -> None:
         self.segments, self.causal, self.varlen_in = segments, sight == "causal", varlen_in
         self._device = device
-        sizes = np.array([[s.own.start, len(s.own), s.prefix.start, len(s.prefix)] for s in segments])
-        self._sizes = np.c_[sizes, sizes[:, 3] + (0 if sight == "across" else sizes[:, 1])]
-        self.longest = int(sizes[:, 1].max())
+        own, before = np.array([[len(s.own), len(s.prefix)] for s in segments]).T
+        seen = before + (0 if sight == "across" else own)
+        self._sizes = np.c_[own.cumsum() - own, own, seen.cumsum() - seen, before, seen]
+        self.longest = int(own.max())
+        parts = [part for s in segments for part in ((s.prefix,) if sight == "across" else (s.prefix, s.own))]
+        keys = np.concatenate([np.arange(p.start, p.stop) if isinstance(p, range) else p for p in parts])
+        self._keys = keys - keys.min()  # the keys of a held prefix are put before those of the run
 
     @cached_property
     def spans(self) -> Spans:
-        own_start, own, prefix_start, before, seen = self._sizes.T
+        _, own, _, _, seen = self._sizes.T
         query_edges, key_edges = (np.r_[0, lengths.cumsum()] for lengths in (own, seen))
-        owner = np.repeat(np.arange(len(seen)), seen)
-        key = np.arange(len(owner)) - key_edges[owner]
-        keys = key + np.where(key < before[owner], prefix_start[owner], (own_start - before)[owner])
         return Spans(
-            self._index(keys),
+            self._index(self._keys),
             to_device(query_edges, self._device, torch.int32),
             to_device(key_edges, self._device, torch.int32),
             self.longest,
@@ -113,7 +113,9 @@ class Layout:
         for place, (_, own, _, before, seen) in enumerate(self._sizes.tolist()):
             shape = bool(before), *(math.log(max(size, _WORTH_A_CALL)) // step for size in (own, seen))
             similar[place if on_a_cpu and own >= _WORTH_A_CALL else shape].append(place)
-        groups = [Group(self._sizes[places], self.causal, self._device) for places in similar.values()]
+        groups = [
+            Group(self._sizes[places], self._keys, self.causal, self._device) for places in similar.values()
+        ]
         queries = np.concatenate([group.queries.ravel() for group in groups])
         keys = np.concatenate([group.keys.ravel() for group in groups])
         real = np.flatnonzero(np.concatenate([group.real.ravel() for group in groups]))

@@ -24,6 +24,9 @@ class FastSeq2SeqScorer(FastScorer):
         bias = getattr(model, "final_logits_bias", None)  # BART's, a constant and mostly zero
         self._has_bias = bias is not None and bool(bias.any())
 
+    def cost(self, tree: Tree, depth: int, overlap: int = 0) -> int:
+        return tree.num_tokens - overlap
+
     def _changes(self) -> Iterator[AbstractContextManager[Any]]:
         for name, module in self.model.named_modules():
             if hasattr(module, "has_relative_attention_bias"):

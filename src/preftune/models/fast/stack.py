@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -10,16 +11,20 @@ import torch
 from torch import Tensor, nn
 from transformers.modeling_outputs import BaseModelOutput
 
-from preftune.data.trees import Tree
+from preftune.data.trees import Ids, Tree, shared_tokens
 from preftune.kinds import Family, Role
 from preftune.models.devices import Compute
 from preftune.models.fast.base import FastScorer
 from preftune.models.fast.families import LayerNames, logit_changes, names_in, position_offset
 from preftune.models.fast.folding import Readers, folding
 from preftune.models.fast.head import Head
-from preftune.models.fast.packing import Indices, Packed, Segment, pack
+from preftune.models.fast.held import HeldPrefix
+from preftune.models.fast.packing import Indices, Packed, Reading, Segment, is_worth_sharing, pack, whole
 from preftune.models.parts import body_of, expert_weights, find_layers
 from preftune.models.patches import replaced_forward, replaced_method
+
+_KEYS_TO_A_TOKEN = 16
+"""Each branch gets a copy of the keys and values that it shares. So many take as much memory as a token."""
 
 
 class FastStackScorer(FastScorer):
@@ -27,25 +32,62 @@ class FastStackScorer(FastScorer):
         super().__init__(model, role, compute)
         self._causal = family == "decoder"
         self._pools_by_mean = getattr(model.config, "classifier_pooling", None) == "mean"
+        self._held: HeldPrefix | None = None
         last = next(reversed(find_layers(model)), None)
         # A router's loss needs every token, and a mean does too.
         self._names = None if last is None or self._pools_by_mean or expert_weights(last) else names_in(last)
 
     def rewards(self, trees: Sequence[Tree]) -> Tensor:
         if self._causal:
-            packed, pad = pack(trees, "last_token"), self.model.config.get_text_config().pad_token_id
+            packed, pad = self._pack(trees, "last_token"), self.model.config.get_text_config().pad_token_id
             # A model trained elsewhere may end its texts in its pad token, and pool just before it.
-            packed.read_at[packed.ids[packed.read_at] == pad] -= 1
-            return self.model.score(self._hidden_states(packed))[:, self.output]
-        packed = pack(trees, "first_token")
+            ends = np.array([path[-2 if packed.ids[path[-1]] == pad else -1] for path in packed.paths])
+            return self.model.score(self._hidden_states(replace(packed, read_at=ends)))[:, self.output]
+        packed = pack(trees, "first_token", share=False)  # its first tokens see its last
         with self._pooled(packed):
             return self.model(**self._inputs(packed)).logits[:, self.output]
 
     def token_places(self, trees: Sequence[Tree]) -> list[Indices]:
         return pack(trees, "last_token" if self.role == "reward" else "next_tokens").paths
 
-    def cost(self, tree: Tree, depth: int) -> int:
-        return tree.num_tokens + (0 if self._causal else len(tree.prefix) * (len(tree.branches) - 1))
+    def overlap(self, tree: Tree, other: Tree) -> int:
+        common = tree.overlap(other) if self._causal else 0
+        return common if is_worth_sharing(common, tree.max_seq_len) else 0
+
+    def shared_tokens(self, trees: Sequence[Tree]) -> int:
+        return shared_tokens(trees) if self._causal else 0
+
+    def cost(self, tree: Tree, depth: int, overlap: int = 0) -> int:
+        if not self._causal:
+            return tree.num_tokens + len(tree.prefix) * (len(tree.branches) - 1)
+        new = tree.num_tokens - overlap
+        return new and new + len(tree.branches) * overlap // _KEYS_TO_A_TOKEN
+
+    @property
+    def can_hold(self) -> bool:
+        """A held prefix's backward pass comes too late for DDP's hooks, and has no routers' loss."""
+        trains = torch.is_grad_enabled()
+        return (
+            self._causal
+            and not self.sharded
+            and (not trains or (self.owns_gradients and not self.balances_experts))
+        )
+
+    @contextmanager
+    def holding(self, ids: Ids) -> Iterator[None]:
+        prefix = HeldPrefix(ids)
+        with self.compute.autocast():
+            inputs = self._inputs(pack([whole(ids)], "last_token"))
+            body_of(self.model)(**inputs, held=prefix.keep, use_cache=False)
+        self._held = prefix
+        try:
+            yield
+        finally:
+            self._held = None
+        prefix.backward()
+
+    def _pack(self, trees: Sequence[Tree], reading: Reading) -> Packed:
+        return pack(trees, reading, held=self._held.ids) if self._held else pack(trees, reading)
 
     def _changes(self) -> Iterator[AbstractContextManager[Any]]:
         # A packed run has no padding, and GPT-2's search for some would wait for the GPU.
@@ -61,7 +103,7 @@ class FastStackScorer(FastScorer):
         return self._head_with(**logit_changes(self.model.config))
 
     def _predictors(self, trees: Sequence[Tree]) -> tuple[Tensor, Tensor]:
-        packed = pack(trees, "next_tokens")
+        packed = self._pack(trees, "next_tokens")
         return self._hidden_states(packed), self.tensor(packed.targets)
 
     def _pooled(self, packed: Packed) -> AbstractContextManager[Any]:
@@ -86,6 +128,8 @@ class FastStackScorer(FastScorer):
             "tree_layout": self._layout(packed.segments, "causal" if self._causal else "mutual"),
             "read_at": self.tensor(np.unique(packed.read_at)),
         }
+        if self._held:
+            inputs["held"] = self._held.prepend
         if not self._causal:
             first_tokens = [Segment(own[:1], own) for own, _ in packed.segments]
             inputs["readers"] = Readers(first_tokens, self.compute.device)

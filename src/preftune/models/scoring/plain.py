@@ -56,7 +56,7 @@ class PlainScorer(Scorer):
             return [own for own, tree in zip(places, trees, strict=True) for _ in tree.branches]
         return places
 
-    def cost(self, tree: Tree, depth: int) -> int:
+    def cost(self, tree: Tree, depth: int, overlap: int = 0) -> int:
         return depth * (1 if self.role == "judge" else len(tree.branches))
 
     @property

@@ -1,8 +1,7 @@
-"""The one interface through which a model scores token trees, and the micro-batches that it is given."""
+"""The one interface through which a model scores token trees."""
 
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import numpy as np
@@ -10,13 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from preftune.data.examples import name_rows
-from preftune.data.trees import Item, Tree
+from preftune.data.trees import Ids, Item, Tree
 from preftune.errors import NotFinite
 from preftune.kinds import Role
 from preftune.models.devices import Compute, without_cudnn_attention
 from preftune.models.fast.packing import Indices
 from preftune.models.precision import uncast_adapter_inputs
 from preftune.models.routing import experts_per_token, load_balancing_loss, router_logits
+from preftune.models.scoring.micro_batches import MicroBatch, run_in_micro_batches
 from preftune.progress import progress
 from preftune.tensors import to_device
 
@@ -142,60 +142,29 @@ class Scorer(nn.Module):
         """For each branch, where the tokens that are read for it lie in the model's flattened input."""
         raise NotImplementedError
 
-    def cost(self, tree: Tree, depth: int) -> int:
+    def overlap(self, tree: Tree, other: Tree) -> int:
+        """The tokens of `tree` that need not be read again where `other` is in the same micro-batch."""
+        same_source = self.model.config.is_encoder_decoder and np.array_equal(tree.prefix, other.prefix)
+        return len(tree.prefix) if same_source else 0
+
+    def shared_tokens(self, trees: Sequence[Tree]) -> int:
+        """Of their `num_tokens`, those that a decoder's prefix tree spares."""
+        return 0
+
+    def cost(self, tree: Tree, depth: int, overlap: int = 0) -> int:
         """The tokens that `tree` adds to a micro-batch whose longest path has `depth` of them."""
+        raise NotImplementedError
+
+    @property
+    def can_hold(self) -> bool:
+        return False
+
+    def holding(self, ids: Ids) -> AbstractContextManager[None]:
+        """Read these tokens once for all calls within, whose trees begin with them and score none of them."""
         raise NotImplementedError
 
     def tensor(self, values: Any) -> Tensor:
         return to_device(values, self.compute.device, torch.long)
-
-
-class MicroBatch(NamedTuple):
-    indices: list[int]
-    """Of the trees that were given, in the order in which the scorer returns their branches."""
-    trees: list[Tree]
-    """Those trees, joined where they have the same prefix."""
-
-
-def split_into_micro_batches(
-    trees: Sequence[Tree], scorer: Scorer, *, training: bool = False
-) -> list[MicroBatch]:
-    """This rank's micro-batches, padded with dummies so that all ranks make the same collective calls."""
-    groups, distributed = _sharing_a_prefix(trees, scorer), scorer.compute.distributed
-    shares = distributed.partition([scorer.cost(tree, tree.max_seq_len) for _, tree in groups])
-    by_rank = [_fill_token_budget([groups[index] for index in share], scorer) for share in shares]
-    lockstep = scorer.sharded or (training and scorer.shards_gradients)
-    own, wanted = by_rank[distributed.rank], max(map(len, by_rank)) if lockstep else int(training)
-    return own + [
-        MicroBatch([], [min(trees, key=lambda tree: tree.num_tokens)]) for _ in range(wanted - len(own))
-    ]
-
-
-def _fill_token_budget(groups: list[tuple[list[int], Tree]], scorer: Scorer) -> list[MicroBatch]:
-    """Longest rows first. A row that is over the budget by itself goes alone."""
-    micro_batches: list[MicroBatch] = []
-    room = depth = 0
-    for rows, tree in sorted(groups, key=lambda group: -group[1].max_seq_len):
-        if scorer.cost(tree, depth) > room or not micro_batches:
-            micro_batches.append(MicroBatch([], []))
-            room, depth = scorer.compute.max_batch_tokens, tree.max_seq_len
-        micro_batches[-1].indices.extend(rows)
-        micro_batches[-1].trees.append(tree)
-        room -= scorer.cost(tree, depth)
-    return micro_batches
-
-
-def _sharing_a_prefix(trees: Sequence[Tree], scorer: Scorer) -> list[tuple[list[int], Tree]]:
-    """Groups of indices with their joined tree, each within the token budget."""
-    by_prefix: dict[bytes, list[tuple[list[int], Tree]]] = defaultdict(list)
-    for index, tree in enumerate(trees):
-        groups = by_prefix[tree.prefix.tobytes()]
-        joined = Tree.joined([groups[-1][1], tree]) if groups and len(tree.prefix) else None
-        if joined and scorer.cost(joined, joined.max_seq_len) <= scorer.compute.max_batch_tokens:
-            groups[-1] = [*groups[-1][0], index], joined
-        else:
-            groups.append(([index], tree))
-    return [group for groups in by_prefix.values() for group in groups]
 
 
 def retry_on_oom(attempt: Callable[[], T], trees: Sequence[Tree], scorer: Scorer) -> T:
@@ -216,12 +185,15 @@ def _scored(
 
     def the_rest() -> None:
         left = sorted(set(range(len(trees))).difference(*(rows for rows, _ in kept)))
-        for places, joined in split_into_micro_batches([trees[row] for row in left], scorer):
-            scores = scorer(joined)
+
+        def score(micro_batch: MicroBatch) -> None:
+            scores, places = scorer(micro_batch.trees), micro_batch.indices
             if places:
                 kept.append(([left[place] for place in places], keep(scores)))
             if places and advance:
                 advance(distributed.world_size * len(places), "")
+
+        run_in_micro_batches([trees[row] for row in left], scorer, score)
 
     retry_on_oom(the_rest, trees, scorer)
     if distributed.world_size == 1:
