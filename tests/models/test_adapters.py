@@ -238,3 +238,8 @@ def test_other_kinds_of_adapter_are_continued_and_merged(train, model_of, family
     for merge in (False, True):
         run = train("dpo", "adapter", merge_adapter=merge, learning_rate=0)
         assert scores(run.output_dir) == plain_scores(model, tokenizer)
+
+
+def test_a_policys_base_is_not_suspected_when_it_gets_a_reward_head(train, model_of, capsys):
+    train("reward", train("sft", model_of("llama"), use_peft=True).output_dir, merge_adapter=True)
+    assert "other weights" not in capsys.readouterr().err

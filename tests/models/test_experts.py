@@ -76,3 +76,21 @@ def test_router_logits_in_the_configuration_do_not_cost_the_cache(model_of, caps
 
     assert completions(output_router_logits=True) == completions()
     assert "generating slowly" not in capsys.readouterr().err
+
+
+def test_a_router_that_is_a_linear_layer_is_not_adapted(train, model_of):
+    run = train("sft", model_of("llama4_text"), use_peft=True, router_aux_loss_coef=0.1)
+    assert not [name for name, _ in run.model.named_parameters() if "router.lora" in name]
+    assert oracle.metrics(run)[0]["aux_loss"] >= 1
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"lora_target_parameters": ["experts.down_proj"], "lora_dropout": 0.1}, "neither dropout nor DoRA"),
+        ({"lora_target_modules": ["q_proj", "up_proj"]}, "If you mean its experts"),
+    ],
+)
+def test_lora_settings_that_experts_rule_out(train, model_of, options, message):
+    with pytest.raises(PreftuneError, match=message):
+        train("sft", model_of("qwen3_moe"), use_peft=True, **options)

@@ -46,6 +46,7 @@ def test_what_4_bits_rule_out_is_refused_before_training(train, in_4_bits, optio
 @pytest.mark.parametrize("options", [{}, {"load_in_4bit": True}], ids=str)
 def test_an_adapter_on_4_bits_is_exported(train, in_4_bits, options):
     run = train("sft", in_4_bits, use_peft=True, learning_rate=1e-2, **options)
+    assert json.loads((run.output_dir / "preftune.json").read_text()).get("quantization") is None
     with pytest.raises(PreftuneError, match="no original weights"):
         preftune.export(run.output_dir, output_dir="merged", merge_into="original")
     preftune.export(run.output_dir, output_dir="merged")
@@ -85,3 +86,11 @@ def test_ppo_continues_a_value_head_from_elsewhere(train, model_of):
     assert torch.equal(
         load_file(run.output_dir / "value_head.safetensors")["weight"], HEAD["v_head.summary.weight"]
     )
+
+
+def test_a_value_head_that_ppo_cannot_continue_or_export_leaves_out_is_named(train, model_of, capsys):
+    torch.save(HEAD, shutil.copytree(model_of("llama"), Path("start")) / "value_head.bin")
+    run = train("ppo", "start", ROWS, reward_function=vowels, max_new_tokens=2, max_steps=1)
+    assert capsys.readouterr().err.count("has a value head") == 1
+    preftune.export(run.output_dir, output_dir="merged")
+    assert capsys.readouterr().err.count("is not used; only ppo") == 1

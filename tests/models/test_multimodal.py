@@ -17,7 +17,7 @@ from preftune.models.loading import adapters, weights
 from preftune.training import setup
 from tests.support import oracle
 from tests.support.runs import assert_identical, rewound, settings_of
-from tests.support.tiny import MULTIMODAL, PAIRS
+from tests.support.tiny import MULTIMODAL, PAIRS, byte_tokenizer
 
 Whole = transformers.AutoModelForImageTextToText
 IDS = torch.arange(5, 25)[None]
@@ -52,6 +52,7 @@ def random_lora(model, **settings):
 def test_the_round_trip(train, model_of, family, options):
     start = Path(shutil.copytree(model_of(family), "start"))
     (start / "preprocessor_config.json").write_text('{"size": 8}')
+    (start / "chat_template.json").write_text('{"chat_template": "x"}')
     run = train("sft", start, learning_rate=1e-2, **options)
     assert not [name for name, p in run.model.named_parameters() if p.requires_grad and "vis" in name]
     if options.get("use_peft"):
@@ -67,6 +68,31 @@ def test_the_round_trip(train, model_of, family, options):
     before, after = (json.loads(Path(own, "config.json").read_text()) for own in (start, "merged"))
     assert after["architectures"] == before["architectures"]
     assert Path("merged/preprocessor_config.json").read_text() == '{"size": 8}'
+    assert Path("merged/chat_template.json").exists()
+
+
+@pytest.mark.parametrize("family", MULTIMODAL)
+def test_quantising_spares_the_tower(train, model_of, family):
+    run = train("sft", model_of(family), use_peft=True, load_in_4bit=True)
+    preftune.export(run.output_dir, output_dir="merged")
+    torch.testing.assert_close(tower_in("merged"), tower_in(model_of(family)), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("command", ["sft", "reward"])
+def test_gemma_4s_tables_for_each_layer_get_added_tokens_too(train, model_of, command):
+    model = model_of("gemma4", vocab_size_per_layer_input=len(byte_tokenizer(start=True)))
+    run = train(command, model, use_peft=True, chat_template="chatml", learning_rate=1e-2)
+    assert any(
+        "per_layer.token_adapter" in key for key in load_file(run.output_dir / "adapter_model.safetensors")
+    )
+    assert preftune.export(run.output_dir, output_dir="merged")["largest_change"] < 1e-3
+
+
+def test_what_training_on_text_leaves_out_is_named(train, model_of, capsys):
+    train("sft", model_of("gemma3"), use_peft=True, lora_target_modules=["q_proj", "fc1"])
+    train("sft", model_of("qwen3_5", mtp_num_hidden_layers=1))
+    said = capsys.readouterr().err
+    assert (said.count("only in a tower"), said.count("multi-token prediction")) == (1, 1)
 
 
 def test_the_adapter_also_fits_the_language_model_alone(train, model_of):
@@ -83,6 +109,9 @@ def test_an_adapter_from_elsewhere_is_put_on_the_class_that_it_was_trained_on(mo
     expected = oracle.log_prob(model, tokenizer, "The kettle is", " hot.")[0].item()
     assert preftune.score(model="adapter", data=PAIRS)[0]["chosen_score"] == pytest.approx(expected, abs=1e-4)
     assert ("without the vision tower" in capsys.readouterr().err) == (kind == "CausalLM")
+    if kind == "CausalLM":
+        with pytest.raises(PreftuneError, match="export` first"):
+            preftune.reward(model="adapter", data=PAIRS, merge_adapter=True, output_dir="reward")
 
 
 def test_an_adapter_that_was_wrapped_twice_is_refused(model_of):

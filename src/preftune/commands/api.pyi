@@ -146,18 +146,19 @@ def sft(
     chat_template_kwargs: dict[str, Any] | None = None, split_special_tokens: bool | None = None, src_lang: str | None = None, tgt_lang: str | None = None, language_codes: dict[str, str] | None = None,
     eval_data: DataSource | None = None, dataset_train_split: str | None = None, dataset_test_split: str | None = None, eval_fraction: float | None = None, split_by: str | None = None,
     split_clusters: bool = True, max_train_rows: int | None = None, max_eval_rows: int | None = None, source_weights: list[float] | None = None, weight_by: str | None = None,
-    weights: dict[str, Any] | None = None, use_peft: bool = False, merge_adapter: bool = False, lora_r: int = 16, lora_alpha: int = 32, lora_dropout: float = 0.0,
-    lora_target_modules: list[str] | None = None, lora_target_parameters: list[str] | None = None, lora_modules_to_save: list[str] | None = None, peft_config: PeftSettings | None = None,
-    learning_rate: float | None = None, batch_size: int | None = None, per_device_train_batch_size: int | None = None, gradient_accumulation_steps: int | None = None, num_train_epochs: float = 1.0,
-    max_steps: int = -1, lr_scheduler_type: Schedule = 'linear', warmup_steps: float = 0.0, optim: Optimizer = 'adamw_torch', weight_decay: float = 0.0, adam_beta1: float = 0.9, adam_beta2: float = 0.999,
-    adam_epsilon: float = 1e-08, max_grad_norm: float = 1.0, gradient_checkpointing: bool = False, torch_compile: bool = False, disable_dropout: bool = True, router_aux_loss_coef: float = 0.0,
-    seed: int = 42, output_dir: Location = 'runs/{model}-{data}-{time}', logging_steps: float = 1.0, eval_strategy: Strategy | None = None, eval_steps: float | None = None,
-    remove_unused_columns: bool | None = None, resume: bool = False, overwrite_output_dir: bool = False, dry_run: bool = False, save_strategy: Strategy | None = None, save_steps: float | None = None,
-    save_minutes: float | None = None, save_total_limit: int | None = None, load_best_model_at_end: bool = False, metric_for_best_model: str | None = None, greater_is_better: bool | None = None,
-    early_stopping_patience: int | None = None, early_stopping_threshold: float = 0.0, fsdp: bool = False, deepspeed: Settings | None = None, report_to: Names = 'none', run_name: str | None = None,
-    project: str | None = None, entity: str | None = None, callbacks: Functions | None = None, push_to_hub: bool = False, hub_model_id: str | None = None, hub_private_repo: bool = True,
-    predict_with_generate: bool | None = None, max_new_tokens: int | None = None, num_beams: int = 1, logged_samples: int = 4, ref_model: ModelSource | None = None, loss_function: Function | None = None,
-    reward_model: Models | None = None, reward_label: Labels | None = None, reward_function: Functions | None = None, judge: ModelSource | None = None,
+    weights: dict[str, Any] | None = None, shuffle_by: Literal['row', 'conversation'] = 'row', use_peft: bool = False, merge_adapter: bool = False, lora_r: int = 16, lora_alpha: int = 32,
+    lora_dropout: float = 0.0, lora_target_modules: list[str] | None = None, lora_target_parameters: list[str] | None = None, lora_modules_to_save: list[str] | None = None,
+    peft_config: PeftSettings | None = None, learning_rate: float | None = None, batch_size: int | None = None, per_device_train_batch_size: int | None = None,
+    gradient_accumulation_steps: int | None = None, num_train_epochs: float = 1.0, max_steps: int = -1, lr_scheduler_type: Schedule = 'linear', warmup_steps: float = 0.0, optim: Optimizer = 'adamw_torch',
+    weight_decay: float = 0.0, adam_beta1: float = 0.9, adam_beta2: float = 0.999, adam_epsilon: float = 1e-08, max_grad_norm: float = 1.0, gradient_checkpointing: bool = False,
+    torch_compile: bool = False, disable_dropout: bool = True, router_aux_loss_coef: float = 0.0, seed: int = 42, output_dir: Location = 'runs/{model}-{data}-{time}', logging_steps: float = 1.0,
+    eval_strategy: Strategy | None = None, eval_steps: float | None = None, remove_unused_columns: bool | None = None, resume: bool = False, overwrite_output_dir: bool = False, dry_run: bool = False,
+    save_strategy: Strategy | None = None, save_steps: float | None = None, save_minutes: float | None = None, save_total_limit: int | None = None, load_best_model_at_end: bool = False,
+    metric_for_best_model: str | None = None, greater_is_better: bool | None = None, early_stopping_patience: int | None = None, early_stopping_threshold: float = 0.0, fsdp: bool = False,
+    deepspeed: Settings | None = None, report_to: Names = 'none', run_name: str | None = None, project: str | None = None, entity: str | None = None, callbacks: Functions | None = None,
+    push_to_hub: bool = False, hub_model_id: str | None = None, hub_private_repo: bool = True, predict_with_generate: bool | None = None, max_new_tokens: int | None = None, num_beams: int = 1,
+    logged_samples: int = 4, ref_model: ModelSource | None = None, loss_function: Function | None = None, reward_model: Models | None = None, reward_label: Labels | None = None,
+    reward_function: Functions | None = None, judge: ModelSource | None = None,
 ) -> Run:
     r"""Fine-tune a policy on text or on good completions.
 
@@ -225,6 +226,7 @@ def sft(
         source_weights: each source's share of the rows that are drawn
         weight_by: a column whose values get shares instead, such as lang
         weights: those shares, as in {"en": 1, "de": 3} (default: equal)
+        shuffle_by: conversation keeps a conversation's rows in one step, which reads their common turns once [row, conversation] (default: row)
         use_peft: train a LoRA adapter instead of all weights
         merge_adapter: fold the adapter that model names into its base, and train a new one
         lora_r: rank (default: 16)
@@ -304,17 +306,17 @@ def reward(
     chat_template_kwargs: dict[str, Any] | None = None, split_special_tokens: bool | None = None, src_lang: str | None = None, tgt_lang: str | None = None, language_codes: dict[str, str] | None = None,
     eval_data: DataSource | None = None, dataset_train_split: str | None = None, dataset_test_split: str | None = None, eval_fraction: float | None = None, split_by: str | None = None,
     split_clusters: bool = True, max_train_rows: int | None = None, max_eval_rows: int | None = None, source_weights: list[float] | None = None, weight_by: str | None = None,
-    weights: dict[str, Any] | None = None, use_peft: bool = False, merge_adapter: bool = False, lora_r: int = 16, lora_alpha: int = 32, lora_dropout: float = 0.0,
-    lora_target_modules: list[str] | None = None, lora_target_parameters: list[str] | None = None, lora_modules_to_save: list[str] | None = None, peft_config: PeftSettings | None = None,
-    learning_rate: float | None = None, batch_size: int | None = None, per_device_train_batch_size: int | None = None, gradient_accumulation_steps: int | None = None, num_train_epochs: float = 1.0,
-    max_steps: int = -1, lr_scheduler_type: Schedule = 'linear', warmup_steps: float = 0.0, optim: Optimizer = 'adamw_torch', weight_decay: float = 0.0, adam_beta1: float = 0.9, adam_beta2: float = 0.999,
-    adam_epsilon: float = 1e-08, max_grad_norm: float = 1.0, gradient_checkpointing: bool = False, torch_compile: bool = False, disable_dropout: bool = True, router_aux_loss_coef: float = 0.0,
-    seed: int = 42, output_dir: Location = 'runs/{model}-{data}-{time}', logging_steps: float = 1.0, eval_strategy: Strategy | None = None, eval_steps: float | None = None,
-    remove_unused_columns: bool | None = None, resume: bool = False, overwrite_output_dir: bool = False, dry_run: bool = False, save_strategy: Strategy | None = None, save_steps: float | None = None,
-    save_minutes: float | None = None, save_total_limit: int | None = None, load_best_model_at_end: bool = False, metric_for_best_model: str | None = None, greater_is_better: bool | None = None,
-    early_stopping_patience: int | None = None, early_stopping_threshold: float = 0.0, fsdp: bool = False, deepspeed: Settings | None = None, report_to: Names = 'none', run_name: str | None = None,
-    project: str | None = None, entity: str | None = None, callbacks: Functions | None = None, push_to_hub: bool = False, hub_model_id: str | None = None, hub_private_repo: bool = True,
-    loss_function: Function | None = None, center_rewards_coefficient: float = 0.0,
+    weights: dict[str, Any] | None = None, shuffle_by: Literal['row', 'conversation'] = 'row', use_peft: bool = False, merge_adapter: bool = False, lora_r: int = 16, lora_alpha: int = 32,
+    lora_dropout: float = 0.0, lora_target_modules: list[str] | None = None, lora_target_parameters: list[str] | None = None, lora_modules_to_save: list[str] | None = None,
+    peft_config: PeftSettings | None = None, learning_rate: float | None = None, batch_size: int | None = None, per_device_train_batch_size: int | None = None,
+    gradient_accumulation_steps: int | None = None, num_train_epochs: float = 1.0, max_steps: int = -1, lr_scheduler_type: Schedule = 'linear', warmup_steps: float = 0.0, optim: Optimizer = 'adamw_torch',
+    weight_decay: float = 0.0, adam_beta1: float = 0.9, adam_beta2: float = 0.999, adam_epsilon: float = 1e-08, max_grad_norm: float = 1.0, gradient_checkpointing: bool = False,
+    torch_compile: bool = False, disable_dropout: bool = True, router_aux_loss_coef: float = 0.0, seed: int = 42, output_dir: Location = 'runs/{model}-{data}-{time}', logging_steps: float = 1.0,
+    eval_strategy: Strategy | None = None, eval_steps: float | None = None, remove_unused_columns: bool | None = None, resume: bool = False, overwrite_output_dir: bool = False, dry_run: bool = False,
+    save_strategy: Strategy | None = None, save_steps: float | None = None, save_minutes: float | None = None, save_total_limit: int | None = None, load_best_model_at_end: bool = False,
+    metric_for_best_model: str | None = None, greater_is_better: bool | None = None, early_stopping_patience: int | None = None, early_stopping_threshold: float = 0.0, fsdp: bool = False,
+    deepspeed: Settings | None = None, report_to: Names = 'none', run_name: str | None = None, project: str | None = None, entity: str | None = None, callbacks: Functions | None = None,
+    push_to_hub: bool = False, hub_model_id: str | None = None, hub_private_repo: bool = True, loss_function: Function | None = None, center_rewards_coefficient: float = 0.0,
 ) -> Run:
     r"""Train a reward model on pairs.
 
@@ -382,6 +384,7 @@ def reward(
         source_weights: each source's share of the rows that are drawn
         weight_by: a column whose values get shares instead, such as lang
         weights: those shares, as in {"en": 1, "de": 3} (default: equal)
+        shuffle_by: conversation keeps a conversation's rows in one step, which reads their common turns once [row, conversation] (default: row)
         use_peft: train a LoRA adapter instead of all weights
         merge_adapter: fold the adapter that model names into its base, and train a new one
         lora_r: rank (default: 16)
@@ -453,17 +456,17 @@ def judge(
     chat_template_kwargs: dict[str, Any] | None = None, split_special_tokens: bool | None = None, src_lang: str | None = None, tgt_lang: str | None = None, language_codes: dict[str, str] | None = None,
     eval_data: DataSource | None = None, dataset_train_split: str | None = None, dataset_test_split: str | None = None, eval_fraction: float | None = None, split_by: str | None = None,
     split_clusters: bool = True, max_train_rows: int | None = None, max_eval_rows: int | None = None, source_weights: list[float] | None = None, weight_by: str | None = None,
-    weights: dict[str, Any] | None = None, use_peft: bool = False, merge_adapter: bool = False, lora_r: int = 16, lora_alpha: int = 32, lora_dropout: float = 0.0,
-    lora_target_modules: list[str] | None = None, lora_target_parameters: list[str] | None = None, lora_modules_to_save: list[str] | None = None, peft_config: PeftSettings | None = None,
-    learning_rate: float | None = None, batch_size: int | None = None, per_device_train_batch_size: int | None = None, gradient_accumulation_steps: int | None = None, num_train_epochs: float = 1.0,
-    max_steps: int = -1, lr_scheduler_type: Schedule = 'linear', warmup_steps: float = 0.0, optim: Optimizer = 'adamw_torch', weight_decay: float = 0.0, adam_beta1: float = 0.9, adam_beta2: float = 0.999,
-    adam_epsilon: float = 1e-08, max_grad_norm: float = 1.0, gradient_checkpointing: bool = False, torch_compile: bool = False, disable_dropout: bool = True, router_aux_loss_coef: float = 0.0,
-    seed: int = 42, output_dir: Location = 'runs/{model}-{data}-{time}', logging_steps: float = 1.0, eval_strategy: Strategy | None = None, eval_steps: float | None = None,
-    remove_unused_columns: bool | None = None, resume: bool = False, overwrite_output_dir: bool = False, dry_run: bool = False, save_strategy: Strategy | None = None, save_steps: float | None = None,
-    save_minutes: float | None = None, save_total_limit: int | None = None, load_best_model_at_end: bool = False, metric_for_best_model: str | None = None, greater_is_better: bool | None = None,
-    early_stopping_patience: int | None = None, early_stopping_threshold: float = 0.0, fsdp: bool = False, deepspeed: Settings | None = None, report_to: Names = 'none', run_name: str | None = None,
-    project: str | None = None, entity: str | None = None, callbacks: Functions | None = None, push_to_hub: bool = False, hub_model_id: str | None = None, hub_private_repo: bool = True,
-    judge_template: str | None = None, judge_labels: list[str] | None = None,
+    weights: dict[str, Any] | None = None, shuffle_by: Literal['row', 'conversation'] = 'row', use_peft: bool = False, merge_adapter: bool = False, lora_r: int = 16, lora_alpha: int = 32,
+    lora_dropout: float = 0.0, lora_target_modules: list[str] | None = None, lora_target_parameters: list[str] | None = None, lora_modules_to_save: list[str] | None = None,
+    peft_config: PeftSettings | None = None, learning_rate: float | None = None, batch_size: int | None = None, per_device_train_batch_size: int | None = None,
+    gradient_accumulation_steps: int | None = None, num_train_epochs: float = 1.0, max_steps: int = -1, lr_scheduler_type: Schedule = 'linear', warmup_steps: float = 0.0, optim: Optimizer = 'adamw_torch',
+    weight_decay: float = 0.0, adam_beta1: float = 0.9, adam_beta2: float = 0.999, adam_epsilon: float = 1e-08, max_grad_norm: float = 1.0, gradient_checkpointing: bool = False,
+    torch_compile: bool = False, disable_dropout: bool = True, router_aux_loss_coef: float = 0.0, seed: int = 42, output_dir: Location = 'runs/{model}-{data}-{time}', logging_steps: float = 1.0,
+    eval_strategy: Strategy | None = None, eval_steps: float | None = None, remove_unused_columns: bool | None = None, resume: bool = False, overwrite_output_dir: bool = False, dry_run: bool = False,
+    save_strategy: Strategy | None = None, save_steps: float | None = None, save_minutes: float | None = None, save_total_limit: int | None = None, load_best_model_at_end: bool = False,
+    metric_for_best_model: str | None = None, greater_is_better: bool | None = None, early_stopping_patience: int | None = None, early_stopping_threshold: float = 0.0, fsdp: bool = False,
+    deepspeed: Settings | None = None, report_to: Names = 'none', run_name: str | None = None, project: str | None = None, entity: str | None = None, callbacks: Functions | None = None,
+    push_to_hub: bool = False, hub_model_id: str | None = None, hub_private_repo: bool = True, judge_template: str | None = None, judge_labels: list[str] | None = None,
 ) -> Run:
     r"""Train a model to say which of two completions is better.
 
@@ -531,6 +534,7 @@ def judge(
         source_weights: each source's share of the rows that are drawn
         weight_by: a column whose values get shares instead, such as lang
         weights: those shares, as in {"en": 1, "de": 3} (default: equal)
+        shuffle_by: conversation keeps a conversation's rows in one step, which reads their common turns once [row, conversation] (default: row)
         use_peft: train a LoRA adapter instead of all weights
         merge_adapter: fold the adapter that model names into its base, and train a new one
         lora_r: rank (default: 16)
@@ -602,19 +606,20 @@ def dpo(
     chat_template_kwargs: dict[str, Any] | None = None, split_special_tokens: bool | None = None, src_lang: str | None = None, tgt_lang: str | None = None, language_codes: dict[str, str] | None = None,
     eval_data: DataSource | None = None, dataset_train_split: str | None = None, dataset_test_split: str | None = None, eval_fraction: float | None = None, split_by: str | None = None,
     split_clusters: bool = True, max_train_rows: int | None = None, max_eval_rows: int | None = None, source_weights: list[float] | None = None, weight_by: str | None = None,
-    weights: dict[str, Any] | None = None, use_peft: bool = False, merge_adapter: bool = False, lora_r: int = 16, lora_alpha: int = 32, lora_dropout: float = 0.0,
-    lora_target_modules: list[str] | None = None, lora_target_parameters: list[str] | None = None, lora_modules_to_save: list[str] | None = None, peft_config: PeftSettings | None = None,
-    learning_rate: float | None = None, batch_size: int | None = None, per_device_train_batch_size: int | None = None, gradient_accumulation_steps: int | None = None, num_train_epochs: float = 1.0,
-    max_steps: int = -1, lr_scheduler_type: Schedule = 'linear', warmup_steps: float = 0.0, optim: Optimizer = 'adamw_torch', weight_decay: float = 0.0, adam_beta1: float = 0.9, adam_beta2: float = 0.999,
-    adam_epsilon: float = 1e-08, max_grad_norm: float = 1.0, gradient_checkpointing: bool = False, torch_compile: bool = False, disable_dropout: bool = True, router_aux_loss_coef: float = 0.0,
-    seed: int = 42, output_dir: Location = 'runs/{model}-{data}-{time}', logging_steps: float = 1.0, eval_strategy: Strategy | None = None, eval_steps: float | None = None,
-    remove_unused_columns: bool | None = None, resume: bool = False, overwrite_output_dir: bool = False, dry_run: bool = False, save_strategy: Strategy | None = None, save_steps: float | None = None,
-    save_minutes: float | None = None, save_total_limit: int | None = None, load_best_model_at_end: bool = False, metric_for_best_model: str | None = None, greater_is_better: bool | None = None,
-    early_stopping_patience: int | None = None, early_stopping_threshold: float = 0.0, fsdp: bool = False, deepspeed: Settings | None = None, report_to: Names = 'none', run_name: str | None = None,
-    project: str | None = None, entity: str | None = None, callbacks: Functions | None = None, push_to_hub: bool = False, hub_model_id: str | None = None, hub_private_repo: bool = True,
-    predict_with_generate: bool | None = None, max_new_tokens: int | None = None, num_beams: int = 1, logged_samples: int = 4, ref_model: ModelSource | None = None, loss_function: Function | None = None,
-    reward_model: Models | None = None, reward_label: Labels | None = None, reward_function: Functions | None = None, judge: ModelSource | None = None,
-    loss_type: Literal['sigmoid', 'ipo', 'hinge', 'simpo'] = 'sigmoid', beta: float | None = None, label_smoothing: float = 0.0, simpo_gamma: float = 0.5, sft_weight: float = 0.0,
+    weights: dict[str, Any] | None = None, shuffle_by: Literal['row', 'conversation'] = 'row', use_peft: bool = False, merge_adapter: bool = False, lora_r: int = 16, lora_alpha: int = 32,
+    lora_dropout: float = 0.0, lora_target_modules: list[str] | None = None, lora_target_parameters: list[str] | None = None, lora_modules_to_save: list[str] | None = None,
+    peft_config: PeftSettings | None = None, learning_rate: float | None = None, batch_size: int | None = None, per_device_train_batch_size: int | None = None,
+    gradient_accumulation_steps: int | None = None, num_train_epochs: float = 1.0, max_steps: int = -1, lr_scheduler_type: Schedule = 'linear', warmup_steps: float = 0.0, optim: Optimizer = 'adamw_torch',
+    weight_decay: float = 0.0, adam_beta1: float = 0.9, adam_beta2: float = 0.999, adam_epsilon: float = 1e-08, max_grad_norm: float = 1.0, gradient_checkpointing: bool = False,
+    torch_compile: bool = False, disable_dropout: bool = True, router_aux_loss_coef: float = 0.0, seed: int = 42, output_dir: Location = 'runs/{model}-{data}-{time}', logging_steps: float = 1.0,
+    eval_strategy: Strategy | None = None, eval_steps: float | None = None, remove_unused_columns: bool | None = None, resume: bool = False, overwrite_output_dir: bool = False, dry_run: bool = False,
+    save_strategy: Strategy | None = None, save_steps: float | None = None, save_minutes: float | None = None, save_total_limit: int | None = None, load_best_model_at_end: bool = False,
+    metric_for_best_model: str | None = None, greater_is_better: bool | None = None, early_stopping_patience: int | None = None, early_stopping_threshold: float = 0.0, fsdp: bool = False,
+    deepspeed: Settings | None = None, report_to: Names = 'none', run_name: str | None = None, project: str | None = None, entity: str | None = None, callbacks: Functions | None = None,
+    push_to_hub: bool = False, hub_model_id: str | None = None, hub_private_repo: bool = True, predict_with_generate: bool | None = None, max_new_tokens: int | None = None, num_beams: int = 1,
+    logged_samples: int = 4, ref_model: ModelSource | None = None, loss_function: Function | None = None, reward_model: Models | None = None, reward_label: Labels | None = None,
+    reward_function: Functions | None = None, judge: ModelSource | None = None, loss_type: Literal['sigmoid', 'ipo', 'hinge', 'simpo'] = 'sigmoid', beta: float | None = None, label_smoothing: float = 0.0,
+    simpo_gamma: float = 0.5, sft_weight: float = 0.0,
 ) -> Run:
     r"""Train a policy on pairs, with DPO, IPO or SimPO.
 
@@ -682,6 +687,7 @@ def dpo(
         source_weights: each source's share of the rows that are drawn
         weight_by: a column whose values get shares instead, such as lang
         weights: those shares, as in {"en": 1, "de": 3} (default: equal)
+        shuffle_by: conversation keeps a conversation's rows in one step, which reads their common turns once [row, conversation] (default: row)
         use_peft: train a LoRA adapter instead of all weights
         merge_adapter: fold the adapter that model names into its base, and train a new one
         lora_r: rank (default: 16)
@@ -766,18 +772,19 @@ def orpo(
     chat_template_kwargs: dict[str, Any] | None = None, split_special_tokens: bool | None = None, src_lang: str | None = None, tgt_lang: str | None = None, language_codes: dict[str, str] | None = None,
     eval_data: DataSource | None = None, dataset_train_split: str | None = None, dataset_test_split: str | None = None, eval_fraction: float | None = None, split_by: str | None = None,
     split_clusters: bool = True, max_train_rows: int | None = None, max_eval_rows: int | None = None, source_weights: list[float] | None = None, weight_by: str | None = None,
-    weights: dict[str, Any] | None = None, use_peft: bool = False, merge_adapter: bool = False, lora_r: int = 16, lora_alpha: int = 32, lora_dropout: float = 0.0,
-    lora_target_modules: list[str] | None = None, lora_target_parameters: list[str] | None = None, lora_modules_to_save: list[str] | None = None, peft_config: PeftSettings | None = None,
-    learning_rate: float | None = None, batch_size: int | None = None, per_device_train_batch_size: int | None = None, gradient_accumulation_steps: int | None = None, num_train_epochs: float = 1.0,
-    max_steps: int = -1, lr_scheduler_type: Schedule = 'linear', warmup_steps: float = 0.0, optim: Optimizer = 'adamw_torch', weight_decay: float = 0.0, adam_beta1: float = 0.9, adam_beta2: float = 0.999,
-    adam_epsilon: float = 1e-08, max_grad_norm: float = 1.0, gradient_checkpointing: bool = False, torch_compile: bool = False, disable_dropout: bool = True, router_aux_loss_coef: float = 0.0,
-    seed: int = 42, output_dir: Location = 'runs/{model}-{data}-{time}', logging_steps: float = 1.0, eval_strategy: Strategy | None = None, eval_steps: float | None = None,
-    remove_unused_columns: bool | None = None, resume: bool = False, overwrite_output_dir: bool = False, dry_run: bool = False, save_strategy: Strategy | None = None, save_steps: float | None = None,
-    save_minutes: float | None = None, save_total_limit: int | None = None, load_best_model_at_end: bool = False, metric_for_best_model: str | None = None, greater_is_better: bool | None = None,
-    early_stopping_patience: int | None = None, early_stopping_threshold: float = 0.0, fsdp: bool = False, deepspeed: Settings | None = None, report_to: Names = 'none', run_name: str | None = None,
-    project: str | None = None, entity: str | None = None, callbacks: Functions | None = None, push_to_hub: bool = False, hub_model_id: str | None = None, hub_private_repo: bool = True,
-    predict_with_generate: bool | None = None, max_new_tokens: int | None = None, num_beams: int = 1, logged_samples: int = 4, ref_model: ModelSource | None = None, loss_function: Function | None = None,
-    reward_model: Models | None = None, reward_label: Labels | None = None, reward_function: Functions | None = None, judge: ModelSource | None = None, beta: float = 0.1,
+    weights: dict[str, Any] | None = None, shuffle_by: Literal['row', 'conversation'] = 'row', use_peft: bool = False, merge_adapter: bool = False, lora_r: int = 16, lora_alpha: int = 32,
+    lora_dropout: float = 0.0, lora_target_modules: list[str] | None = None, lora_target_parameters: list[str] | None = None, lora_modules_to_save: list[str] | None = None,
+    peft_config: PeftSettings | None = None, learning_rate: float | None = None, batch_size: int | None = None, per_device_train_batch_size: int | None = None,
+    gradient_accumulation_steps: int | None = None, num_train_epochs: float = 1.0, max_steps: int = -1, lr_scheduler_type: Schedule = 'linear', warmup_steps: float = 0.0, optim: Optimizer = 'adamw_torch',
+    weight_decay: float = 0.0, adam_beta1: float = 0.9, adam_beta2: float = 0.999, adam_epsilon: float = 1e-08, max_grad_norm: float = 1.0, gradient_checkpointing: bool = False,
+    torch_compile: bool = False, disable_dropout: bool = True, router_aux_loss_coef: float = 0.0, seed: int = 42, output_dir: Location = 'runs/{model}-{data}-{time}', logging_steps: float = 1.0,
+    eval_strategy: Strategy | None = None, eval_steps: float | None = None, remove_unused_columns: bool | None = None, resume: bool = False, overwrite_output_dir: bool = False, dry_run: bool = False,
+    save_strategy: Strategy | None = None, save_steps: float | None = None, save_minutes: float | None = None, save_total_limit: int | None = None, load_best_model_at_end: bool = False,
+    metric_for_best_model: str | None = None, greater_is_better: bool | None = None, early_stopping_patience: int | None = None, early_stopping_threshold: float = 0.0, fsdp: bool = False,
+    deepspeed: Settings | None = None, report_to: Names = 'none', run_name: str | None = None, project: str | None = None, entity: str | None = None, callbacks: Functions | None = None,
+    push_to_hub: bool = False, hub_model_id: str | None = None, hub_private_repo: bool = True, predict_with_generate: bool | None = None, max_new_tokens: int | None = None, num_beams: int = 1,
+    logged_samples: int = 4, ref_model: ModelSource | None = None, loss_function: Function | None = None, reward_model: Models | None = None, reward_label: Labels | None = None,
+    reward_function: Functions | None = None, judge: ModelSource | None = None, beta: float = 0.1,
 ) -> Run:
     r"""Train a policy on pairs, without a reference.
 
@@ -845,6 +852,7 @@ def orpo(
         source_weights: each source's share of the rows that are drawn
         weight_by: a column whose values get shares instead, such as lang
         weights: those shares, as in {"en": 1, "de": 3} (default: equal)
+        shuffle_by: conversation keeps a conversation's rows in one step, which reads their common turns once [row, conversation] (default: row)
         use_peft: train a LoRA adapter instead of all weights
         merge_adapter: fold the adapter that model names into its base, and train a new one
         lora_r: rank (default: 16)
@@ -925,19 +933,19 @@ def kto(
     chat_template_kwargs: dict[str, Any] | None = None, split_special_tokens: bool | None = None, src_lang: str | None = None, tgt_lang: str | None = None, language_codes: dict[str, str] | None = None,
     eval_data: DataSource | None = None, dataset_train_split: str | None = None, dataset_test_split: str | None = None, eval_fraction: float | None = None, split_by: str | None = None,
     split_clusters: bool = True, max_train_rows: int | None = None, max_eval_rows: int | None = None, source_weights: list[float] | None = None, weight_by: str | None = None,
-    weights: dict[str, Any] | None = None, use_peft: bool = False, merge_adapter: bool = False, lora_r: int = 16, lora_alpha: int = 32, lora_dropout: float = 0.0,
-    lora_target_modules: list[str] | None = None, lora_target_parameters: list[str] | None = None, lora_modules_to_save: list[str] | None = None, peft_config: PeftSettings | None = None,
-    learning_rate: float | None = None, batch_size: int | None = None, per_device_train_batch_size: int | None = None, gradient_accumulation_steps: int | None = None, num_train_epochs: float = 1.0,
-    max_steps: int = -1, lr_scheduler_type: Schedule = 'linear', warmup_steps: float = 0.0, optim: Optimizer = 'adamw_torch', weight_decay: float = 0.0, adam_beta1: float = 0.9, adam_beta2: float = 0.999,
-    adam_epsilon: float = 1e-08, max_grad_norm: float = 1.0, gradient_checkpointing: bool = False, torch_compile: bool = False, disable_dropout: bool = True, router_aux_loss_coef: float = 0.0,
-    seed: int = 42, output_dir: Location = 'runs/{model}-{data}-{time}', logging_steps: float = 1.0, eval_strategy: Strategy | None = None, eval_steps: float | None = None,
-    remove_unused_columns: bool | None = None, resume: bool = False, overwrite_output_dir: bool = False, dry_run: bool = False, save_strategy: Strategy | None = None, save_steps: float | None = None,
-    save_minutes: float | None = None, save_total_limit: int | None = None, load_best_model_at_end: bool = False, metric_for_best_model: str | None = None, greater_is_better: bool | None = None,
-    early_stopping_patience: int | None = None, early_stopping_threshold: float = 0.0, fsdp: bool = False, deepspeed: Settings | None = None, report_to: Names = 'none', run_name: str | None = None,
-    project: str | None = None, entity: str | None = None, callbacks: Functions | None = None, push_to_hub: bool = False, hub_model_id: str | None = None, hub_private_repo: bool = True,
-    predict_with_generate: bool | None = None, max_new_tokens: int | None = None, num_beams: int = 1, logged_samples: int = 4, ref_model: ModelSource | None = None, loss_function: Function | None = None,
-    reward_model: Models | None = None, reward_label: Labels | None = None, reward_function: Functions | None = None, judge: ModelSource | None = None, beta: float = 0.1,
-    desirable_weight: float | None = None, undesirable_weight: float | None = None,
+    weights: dict[str, Any] | None = None, shuffle_by: Literal['row', 'conversation'] = 'row', use_peft: bool = False, merge_adapter: bool = False, lora_r: int = 16, lora_alpha: int = 32,
+    lora_dropout: float = 0.0, lora_target_modules: list[str] | None = None, lora_target_parameters: list[str] | None = None, lora_modules_to_save: list[str] | None = None,
+    peft_config: PeftSettings | None = None, learning_rate: float | None = None, batch_size: int | None = None, per_device_train_batch_size: int | None = None,
+    gradient_accumulation_steps: int | None = None, num_train_epochs: float = 1.0, max_steps: int = -1, lr_scheduler_type: Schedule = 'linear', warmup_steps: float = 0.0, optim: Optimizer = 'adamw_torch',
+    weight_decay: float = 0.0, adam_beta1: float = 0.9, adam_beta2: float = 0.999, adam_epsilon: float = 1e-08, max_grad_norm: float = 1.0, gradient_checkpointing: bool = False,
+    torch_compile: bool = False, disable_dropout: bool = True, router_aux_loss_coef: float = 0.0, seed: int = 42, output_dir: Location = 'runs/{model}-{data}-{time}', logging_steps: float = 1.0,
+    eval_strategy: Strategy | None = None, eval_steps: float | None = None, remove_unused_columns: bool | None = None, resume: bool = False, overwrite_output_dir: bool = False, dry_run: bool = False,
+    save_strategy: Strategy | None = None, save_steps: float | None = None, save_minutes: float | None = None, save_total_limit: int | None = None, load_best_model_at_end: bool = False,
+    metric_for_best_model: str | None = None, greater_is_better: bool | None = None, early_stopping_patience: int | None = None, early_stopping_threshold: float = 0.0, fsdp: bool = False,
+    deepspeed: Settings | None = None, report_to: Names = 'none', run_name: str | None = None, project: str | None = None, entity: str | None = None, callbacks: Functions | None = None,
+    push_to_hub: bool = False, hub_model_id: str | None = None, hub_private_repo: bool = True, predict_with_generate: bool | None = None, max_new_tokens: int | None = None, num_beams: int = 1,
+    logged_samples: int = 4, ref_model: ModelSource | None = None, loss_function: Function | None = None, reward_model: Models | None = None, reward_label: Labels | None = None,
+    reward_function: Functions | None = None, judge: ModelSource | None = None, beta: float = 0.1, desirable_weight: float | None = None, undesirable_weight: float | None = None,
 ) -> Run:
     r"""Train a policy on completions labelled good or bad.
 
@@ -1005,6 +1013,7 @@ def kto(
         source_weights: each source's share of the rows that are drawn
         weight_by: a column whose values get shares instead, such as lang
         weights: those shares, as in {"en": 1, "de": 3} (default: equal)
+        shuffle_by: conversation keeps a conversation's rows in one step, which reads their common turns once [row, conversation] (default: row)
         use_peft: train a LoRA adapter instead of all weights
         merge_adapter: fold the adapter that model names into its base, and train a new one
         lora_r: rank (default: 16)
@@ -1087,22 +1096,22 @@ def ppo(
     chat_template_kwargs: dict[str, Any] | None = None, split_special_tokens: bool | None = None, src_lang: str | None = None, tgt_lang: str | None = None, language_codes: dict[str, str] | None = None,
     eval_data: DataSource | None = None, dataset_train_split: str | None = None, dataset_test_split: str | None = None, eval_fraction: float | None = None, split_by: str | None = None,
     split_clusters: bool = True, max_train_rows: int | None = None, max_eval_rows: int | None = None, source_weights: list[float] | None = None, weight_by: str | None = None,
-    weights: dict[str, Any] | None = None, use_peft: bool = False, merge_adapter: bool = False, lora_r: int = 16, lora_alpha: int = 32, lora_dropout: float = 0.0,
-    lora_target_modules: list[str] | None = None, lora_target_parameters: list[str] | None = None, lora_modules_to_save: list[str] | None = None, peft_config: PeftSettings | None = None,
-    learning_rate: float | None = None, batch_size: int | None = None, per_device_train_batch_size: int | None = None, gradient_accumulation_steps: int | None = None, num_train_epochs: float = 1.0,
-    max_steps: int = -1, lr_scheduler_type: Schedule = 'constant', warmup_steps: float = 0.0, optim: Optimizer = 'adamw_torch', weight_decay: float = 0.0, adam_beta1: float = 0.9,
-    adam_beta2: float = 0.999, adam_epsilon: float = 1e-08, max_grad_norm: float = 1.0, gradient_checkpointing: bool = False, torch_compile: bool = False, disable_dropout: bool = True,
-    router_aux_loss_coef: float = 0.0, seed: int = 42, output_dir: Location = 'runs/{model}-{data}-{time}', logging_steps: float = 1.0, eval_strategy: Strategy | None = None,
-    eval_steps: float | None = None, remove_unused_columns: bool | None = None, resume: bool = False, overwrite_output_dir: bool = False, dry_run: bool = False, save_strategy: Strategy | None = None,
-    save_steps: float | None = None, save_minutes: float | None = None, save_total_limit: int | None = None, load_best_model_at_end: bool = False, metric_for_best_model: str | None = None,
-    greater_is_better: bool | None = None, early_stopping_patience: int | None = None, early_stopping_threshold: float = 0.0, fsdp: bool = False, deepspeed: Settings | None = None,
-    report_to: Names = 'none', run_name: str | None = None, project: str | None = None, entity: str | None = None, callbacks: Functions | None = None, push_to_hub: bool = False,
-    hub_model_id: str | None = None, hub_private_repo: bool = True, ref_model: ModelSource | None = None, prompt_tokens: list[int] | None = None, min_text_length: int = 0,
-    max_new_tokens: int | None = None, min_reply_budget: int | None = None, judge_template: str | None = None, judge_labels: list[str] | None = None, reward_model: Models | None = None,
-    reward_label: Labels | None = None, reward_function: Functions | None = None, reward_timeout: float | None = None, judge: ModelSource | None = None, reference_column: str | None = None,
-    reward_weights: list[float] | None = None, missing_eos_penalty: float = 0.0, mini_batch_size: int | None = None, temperature: float = 1.0, target_kl: float | None = None,
-    normalize_rewards: bool = False, reward_clip: float | None = None, logged_samples: int = 16, num_ppo_epochs: int = 4, kl_coef: float = 0.1, adaptive_kl_target: float | None = None,
-    horizon: int = 10000, gamma: float = 1.0, lam: float = 0.95, cliprange: float = 0.2, cliprange_value: float = 0.2, vf_coef: float = 0.1,
+    weights: dict[str, Any] | None = None, shuffle_by: Literal['row', 'conversation'] = 'row', use_peft: bool = False, merge_adapter: bool = False, lora_r: int = 16, lora_alpha: int = 32,
+    lora_dropout: float = 0.0, lora_target_modules: list[str] | None = None, lora_target_parameters: list[str] | None = None, lora_modules_to_save: list[str] | None = None,
+    peft_config: PeftSettings | None = None, learning_rate: float | None = None, batch_size: int | None = None, per_device_train_batch_size: int | None = None,
+    gradient_accumulation_steps: int | None = None, num_train_epochs: float = 1.0, max_steps: int = -1, lr_scheduler_type: Schedule = 'constant', warmup_steps: float = 0.0,
+    optim: Optimizer = 'adamw_torch', weight_decay: float = 0.0, adam_beta1: float = 0.9, adam_beta2: float = 0.999, adam_epsilon: float = 1e-08, max_grad_norm: float = 1.0,
+    gradient_checkpointing: bool = False, torch_compile: bool = False, disable_dropout: bool = True, router_aux_loss_coef: float = 0.0, seed: int = 42, output_dir: Location = 'runs/{model}-{data}-{time}',
+    logging_steps: float = 1.0, eval_strategy: Strategy | None = None, eval_steps: float | None = None, remove_unused_columns: bool | None = None, resume: bool = False, overwrite_output_dir: bool = False,
+    dry_run: bool = False, save_strategy: Strategy | None = None, save_steps: float | None = None, save_minutes: float | None = None, save_total_limit: int | None = None,
+    load_best_model_at_end: bool = False, metric_for_best_model: str | None = None, greater_is_better: bool | None = None, early_stopping_patience: int | None = None,
+    early_stopping_threshold: float = 0.0, fsdp: bool = False, deepspeed: Settings | None = None, report_to: Names = 'none', run_name: str | None = None, project: str | None = None,
+    entity: str | None = None, callbacks: Functions | None = None, push_to_hub: bool = False, hub_model_id: str | None = None, hub_private_repo: bool = True, ref_model: ModelSource | None = None,
+    prompt_tokens: list[int] | None = None, min_text_length: int = 0, max_new_tokens: int | None = None, min_reply_budget: int | None = None, judge_template: str | None = None,
+    judge_labels: list[str] | None = None, reward_model: Models | None = None, reward_label: Labels | None = None, reward_function: Functions | None = None, reward_timeout: float | None = None,
+    judge: ModelSource | None = None, reference_column: str | None = None, reward_weights: list[float] | None = None, missing_eos_penalty: float = 0.0, mini_batch_size: int | None = None,
+    temperature: float = 1.0, target_kl: float | None = None, normalize_rewards: bool = False, reward_clip: float | None = None, logged_samples: int = 16, num_ppo_epochs: int = 4, kl_coef: float = 0.1,
+    adaptive_kl_target: float | None = None, horizon: int = 10000, gamma: float = 1.0, lam: float = 0.95, cliprange: float = 0.2, cliprange_value: float = 0.2, vf_coef: float = 0.1,
 ) -> Run:
     r"""Train a policy on prompts and any reward, with a value head.
 
@@ -1170,6 +1179,7 @@ def ppo(
         source_weights: each source's share of the rows that are drawn
         weight_by: a column whose values get shares instead, such as lang
         weights: those shares, as in {"en": 1, "de": 3} (default: equal)
+        shuffle_by: conversation keeps a conversation's rows in one step, which reads their common turns once [row, conversation] (default: row)
         use_peft: train a LoRA adapter instead of all weights
         merge_adapter: fold the adapter that model names into its base, and train a new one
         lora_r: rank (default: 16)
@@ -1269,22 +1279,23 @@ def grpo(
     chat_template_kwargs: dict[str, Any] | None = None, split_special_tokens: bool | None = None, src_lang: str | None = None, tgt_lang: str | None = None, language_codes: dict[str, str] | None = None,
     eval_data: DataSource | None = None, dataset_train_split: str | None = None, dataset_test_split: str | None = None, eval_fraction: float | None = None, split_by: str | None = None,
     split_clusters: bool = True, max_train_rows: int | None = None, max_eval_rows: int | None = None, source_weights: list[float] | None = None, weight_by: str | None = None,
-    weights: dict[str, Any] | None = None, use_peft: bool = False, merge_adapter: bool = False, lora_r: int = 16, lora_alpha: int = 32, lora_dropout: float = 0.0,
-    lora_target_modules: list[str] | None = None, lora_target_parameters: list[str] | None = None, lora_modules_to_save: list[str] | None = None, peft_config: PeftSettings | None = None,
-    learning_rate: float | None = None, batch_size: int | None = None, per_device_train_batch_size: int | None = None, gradient_accumulation_steps: int | None = None, num_train_epochs: float = 1.0,
-    max_steps: int = -1, lr_scheduler_type: Schedule = 'constant', warmup_steps: float = 0.0, optim: Optimizer = 'adamw_torch', weight_decay: float = 0.0, adam_beta1: float = 0.9,
-    adam_beta2: float = 0.999, adam_epsilon: float = 1e-08, max_grad_norm: float = 1.0, gradient_checkpointing: bool = False, torch_compile: bool = False, disable_dropout: bool = True,
-    router_aux_loss_coef: float = 0.0, seed: int = 42, output_dir: Location = 'runs/{model}-{data}-{time}', logging_steps: float = 1.0, eval_strategy: Strategy | None = None,
-    eval_steps: float | None = None, remove_unused_columns: bool | None = None, resume: bool = False, overwrite_output_dir: bool = False, dry_run: bool = False, save_strategy: Strategy | None = None,
-    save_steps: float | None = None, save_minutes: float | None = None, save_total_limit: int | None = None, load_best_model_at_end: bool = False, metric_for_best_model: str | None = None,
-    greater_is_better: bool | None = None, early_stopping_patience: int | None = None, early_stopping_threshold: float = 0.0, fsdp: bool = False, deepspeed: Settings | None = None,
-    report_to: Names = 'none', run_name: str | None = None, project: str | None = None, entity: str | None = None, callbacks: Functions | None = None, push_to_hub: bool = False,
-    hub_model_id: str | None = None, hub_private_repo: bool = True, ref_model: ModelSource | None = None, prompt_tokens: list[int] | None = None, min_text_length: int = 0,
-    max_new_tokens: int | None = None, min_reply_budget: int | None = None, judge_template: str | None = None, judge_labels: list[str] | None = None, reward_model: Models | None = None,
-    reward_label: Labels | None = None, reward_function: Functions | None = None, reward_timeout: float | None = None, judge: ModelSource | None = None, reference_column: str | None = None,
-    reward_weights: list[float] | None = None, missing_eos_penalty: float = 0.0, mini_batch_size: int | None = None, temperature: float = 1.0, target_kl: float | None = None,
-    normalize_rewards: bool = False, reward_clip: float | None = None, logged_samples: int = 16, num_generations: int = 8, num_iterations: int = 1, beta: float = 0.04, epsilon: float = 0.2,
-    epsilon_high: float | None = None, scale_rewards: Literal['group', 'batch', 'none'] | None = None, mask_truncated_completions: bool = False, rloo: bool = False,
+    weights: dict[str, Any] | None = None, shuffle_by: Literal['row', 'conversation'] = 'row', use_peft: bool = False, merge_adapter: bool = False, lora_r: int = 16, lora_alpha: int = 32,
+    lora_dropout: float = 0.0, lora_target_modules: list[str] | None = None, lora_target_parameters: list[str] | None = None, lora_modules_to_save: list[str] | None = None,
+    peft_config: PeftSettings | None = None, learning_rate: float | None = None, batch_size: int | None = None, per_device_train_batch_size: int | None = None,
+    gradient_accumulation_steps: int | None = None, num_train_epochs: float = 1.0, max_steps: int = -1, lr_scheduler_type: Schedule = 'constant', warmup_steps: float = 0.0,
+    optim: Optimizer = 'adamw_torch', weight_decay: float = 0.0, adam_beta1: float = 0.9, adam_beta2: float = 0.999, adam_epsilon: float = 1e-08, max_grad_norm: float = 1.0,
+    gradient_checkpointing: bool = False, torch_compile: bool = False, disable_dropout: bool = True, router_aux_loss_coef: float = 0.0, seed: int = 42, output_dir: Location = 'runs/{model}-{data}-{time}',
+    logging_steps: float = 1.0, eval_strategy: Strategy | None = None, eval_steps: float | None = None, remove_unused_columns: bool | None = None, resume: bool = False, overwrite_output_dir: bool = False,
+    dry_run: bool = False, save_strategy: Strategy | None = None, save_steps: float | None = None, save_minutes: float | None = None, save_total_limit: int | None = None,
+    load_best_model_at_end: bool = False, metric_for_best_model: str | None = None, greater_is_better: bool | None = None, early_stopping_patience: int | None = None,
+    early_stopping_threshold: float = 0.0, fsdp: bool = False, deepspeed: Settings | None = None, report_to: Names = 'none', run_name: str | None = None, project: str | None = None,
+    entity: str | None = None, callbacks: Functions | None = None, push_to_hub: bool = False, hub_model_id: str | None = None, hub_private_repo: bool = True, ref_model: ModelSource | None = None,
+    prompt_tokens: list[int] | None = None, min_text_length: int = 0, max_new_tokens: int | None = None, min_reply_budget: int | None = None, judge_template: str | None = None,
+    judge_labels: list[str] | None = None, reward_model: Models | None = None, reward_label: Labels | None = None, reward_function: Functions | None = None, reward_timeout: float | None = None,
+    judge: ModelSource | None = None, reference_column: str | None = None, reward_weights: list[float] | None = None, missing_eos_penalty: float = 0.0, mini_batch_size: int | None = None,
+    temperature: float = 1.0, target_kl: float | None = None, normalize_rewards: bool = False, reward_clip: float | None = None, logged_samples: int = 16, num_generations: int = 8,
+    num_iterations: int = 1, beta: float = 0.04, epsilon: float = 0.2, epsilon_high: float | None = None, scale_rewards: Literal['group', 'batch', 'none'] | None = None,
+    mask_truncated_completions: bool = False, rloo: bool = False,
 ) -> Run:
     r"""Train a policy on prompts and any reward, with GRPO or RLOO.
 
@@ -1352,6 +1363,7 @@ def grpo(
         source_weights: each source's share of the rows that are drawn
         weight_by: a column whose values get shares instead, such as lang
         weights: those shares, as in {"en": 1, "de": 3} (default: equal)
+        shuffle_by: conversation keeps a conversation's rows in one step, which reads their common turns once [row, conversation] (default: row)
         use_peft: train a LoRA adapter instead of all weights
         merge_adapter: fold the adapter that model names into its base, and train a new one
         lora_r: rank (default: 16)
@@ -1450,18 +1462,18 @@ def train(
     chat_template_kwargs: dict[str, Any] | None = None, split_special_tokens: bool | None = None, src_lang: str | None = None, tgt_lang: str | None = None, language_codes: dict[str, str] | None = None,
     eval_data: DataSource | None = None, dataset_train_split: str | None = None, dataset_test_split: str | None = None, eval_fraction: float | None = None, split_by: str | None = None,
     split_clusters: bool = True, max_train_rows: int | None = None, max_eval_rows: int | None = None, source_weights: list[float] | None = None, weight_by: str | None = None,
-    weights: dict[str, Any] | None = None, use_peft: bool = False, merge_adapter: bool = False, lora_r: int = 16, lora_alpha: int = 32, lora_dropout: float = 0.0,
-    lora_target_modules: list[str] | None = None, lora_target_parameters: list[str] | None = None, lora_modules_to_save: list[str] | None = None, peft_config: PeftSettings | None = None,
-    learning_rate: float | None = None, batch_size: int | None = None, per_device_train_batch_size: int | None = None, gradient_accumulation_steps: int | None = None, num_train_epochs: float = 1.0,
-    max_steps: int = -1, lr_scheduler_type: Schedule = 'linear', warmup_steps: float = 0.0, optim: Optimizer = 'adamw_torch', weight_decay: float = 0.0, adam_beta1: float = 0.9, adam_beta2: float = 0.999,
-    adam_epsilon: float = 1e-08, max_grad_norm: float = 1.0, gradient_checkpointing: bool = False, torch_compile: bool = False, disable_dropout: bool = True, router_aux_loss_coef: float = 0.0,
-    seed: int = 42, output_dir: Location = 'runs/{model}-{data}-{time}', logging_steps: float = 1.0, eval_strategy: Strategy | None = None, eval_steps: float | None = None,
-    remove_unused_columns: bool | None = None, resume: bool = False, overwrite_output_dir: bool = False, dry_run: bool = False, save_strategy: Strategy | None = None, save_steps: float | None = None,
-    save_minutes: float | None = None, save_total_limit: int | None = None, load_best_model_at_end: bool = False, metric_for_best_model: str | None = None, greater_is_better: bool | None = None,
-    early_stopping_patience: int | None = None, early_stopping_threshold: float = 0.0, fsdp: bool = False, deepspeed: Settings | None = None, report_to: Names = 'none', run_name: str | None = None,
-    project: str | None = None, entity: str | None = None, callbacks: Functions | None = None, push_to_hub: bool = False, hub_model_id: str | None = None, hub_private_repo: bool = True,
-    predict_with_generate: bool | None = None, max_new_tokens: int | None = None, num_beams: int = 1, logged_samples: int = 4, ref_model: ModelSource | None = None, loss_function: Function | None = None,
-    **options: Any,
+    weights: dict[str, Any] | None = None, shuffle_by: Literal['row', 'conversation'] = 'row', use_peft: bool = False, merge_adapter: bool = False, lora_r: int = 16, lora_alpha: int = 32,
+    lora_dropout: float = 0.0, lora_target_modules: list[str] | None = None, lora_target_parameters: list[str] | None = None, lora_modules_to_save: list[str] | None = None,
+    peft_config: PeftSettings | None = None, learning_rate: float | None = None, batch_size: int | None = None, per_device_train_batch_size: int | None = None,
+    gradient_accumulation_steps: int | None = None, num_train_epochs: float = 1.0, max_steps: int = -1, lr_scheduler_type: Schedule = 'linear', warmup_steps: float = 0.0, optim: Optimizer = 'adamw_torch',
+    weight_decay: float = 0.0, adam_beta1: float = 0.9, adam_beta2: float = 0.999, adam_epsilon: float = 1e-08, max_grad_norm: float = 1.0, gradient_checkpointing: bool = False,
+    torch_compile: bool = False, disable_dropout: bool = True, router_aux_loss_coef: float = 0.0, seed: int = 42, output_dir: Location = 'runs/{model}-{data}-{time}', logging_steps: float = 1.0,
+    eval_strategy: Strategy | None = None, eval_steps: float | None = None, remove_unused_columns: bool | None = None, resume: bool = False, overwrite_output_dir: bool = False, dry_run: bool = False,
+    save_strategy: Strategy | None = None, save_steps: float | None = None, save_minutes: float | None = None, save_total_limit: int | None = None, load_best_model_at_end: bool = False,
+    metric_for_best_model: str | None = None, greater_is_better: bool | None = None, early_stopping_patience: int | None = None, early_stopping_threshold: float = 0.0, fsdp: bool = False,
+    deepspeed: Settings | None = None, report_to: Names = 'none', run_name: str | None = None, project: str | None = None, entity: str | None = None, callbacks: Functions | None = None,
+    push_to_hub: bool = False, hub_model_id: str | None = None, hub_private_repo: bool = True, predict_with_generate: bool | None = None, max_new_tokens: int | None = None, num_beams: int = 1,
+    logged_samples: int = 4, ref_model: ModelSource | None = None, loss_function: Function | None = None, **options: Any,
 ) -> Run:
     r"""Train with a method of your own.
 
@@ -1530,6 +1542,7 @@ def train(
         source_weights: each source's share of the rows that are drawn
         weight_by: a column whose values get shares instead, such as lang
         weights: those shares, as in {"en": 1, "de": 3} (default: equal)
+        shuffle_by: conversation keeps a conversation's rows in one step, which reads their common turns once [row, conversation] (default: row)
         use_peft: train a LoRA adapter instead of all weights
         merge_adapter: fold the adapter that model names into its base, and train a new one
         lora_r: rank (default: 16)

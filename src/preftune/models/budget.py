@@ -54,8 +54,11 @@ def free_memory(device: torch.device) -> int:
 
 def bytes_to_come(model: Any, compute: Compute, sharding: Sharding) -> int:
     """What training will hold on this device besides activations, and does not yet."""
-    processes, level = compute.distributed.world_size, get_args(Sharding).index(sharding)
-    optimizer, gradients, weights = (1 / processes if level >= own else 1 for own in (1, 2, 3))
+    processes, stages = compute.distributed.world_size, get_args(Sharding)
+    sharded = stages[: stages.index(sharding) + 1]
+    optimizer, gradients, weights = (
+        1 / processes if part in sharded else 1 for part in ("optimizer", "gradients", "weights")
+    )
     each = _FLOAT * (2 * optimizer + gradients) + 2 * weights  # the last is a copy in half precision
     if sharding == "nothing":
         each += _FLOAT * (processes > 1)  # DDP's buckets hold every gradient again

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from preftune.errors import PreftuneError
 from preftune.models.fast.packing import Indices
-from preftune.models.parts import expert_weights
+from preftune.models.parts import body_of, expert_weights
 from preftune.tensors import to_device
 
 
@@ -20,7 +20,7 @@ def experts_per_token(config: Any) -> int:
 
 
 def require_routers(model: Any) -> None:
-    recorded = getattr(model.get_decoder(), "_can_record_outputs", None) or {}
+    recorded = getattr(body_of(model).get_decoder(), "_can_record_outputs", None) or {}
     has_routers = "router_logits" in recorded and experts_per_token(model.config) and expert_weights(model)
     if not has_routers or model.config.is_encoder_decoder:
         raise PreftuneError(
@@ -46,7 +46,7 @@ def router_logits(model: Any) -> Iterator[list[Tensor]]:
     def keep(module: nn.Module, args: Any, output: Any) -> None:
         found.extend(logits.flatten(0, -2) for logits in getattr(output, "router_logits", None) or ())
 
-    stack = model.get_decoder()
+    stack = body_of(model).get_decoder()
     with stack.register_forward_pre_hook(ask, with_kwargs=True), stack.register_forward_hook(keep):
         yield found
 

@@ -19,7 +19,7 @@ from preftune.console import say
 from preftune.data.cache import digest_of
 from preftune.distributed import Distributed
 from preftune.errors import PreftuneError, nearest
-from preftune.models.loading.classes import can_load_without_towers
+from preftune.models.loading.classes import are_text_only, can_load_without_towers
 from preftune.models.loading.info import ModelInfo
 from preftune.models.parts import is_within, towers
 from preftune.models.scoring.scorer import Scorer
@@ -236,7 +236,7 @@ def lacks_towers(folder: Path, start: ModelInfo) -> bool:
     """Whether a checkpoint holds only the language model of a multimodal start."""
     if start.live is not None or not can_load_without_towers(start.config):
         return False
-    return not any("language_model." in name for name in read_state(folder)["weights"])
+    return are_text_only(read_state(folder)["weights"])
 
 
 def _can_resume(folder: Path) -> bool:

@@ -17,7 +17,7 @@ from preftune.config.training import LoraOptions
 from preftune.console import say
 from preftune.errors import PreftuneError, first_line
 from preftune.kinds import Role
-from preftune.models.loading.embeddings import token_tables
+from preftune.models.loading.embeddings import per_layer_tables, token_tables
 from preftune.models.loading.info import ModelInfo, loading
 from preftune.models.parts import expert_weights, is_within, language_model, towers
 
@@ -114,9 +114,12 @@ def add_adapter(
     # Saving one end of a tied pair whole unties it, and the other end must still learn the new tokens.
     if new_tokens and len(tables) == 1 and any(is_within(end, whole) for end in both_ends):
         whole += [end for end in both_ends if not is_within(end, whole)]
+    tables += [
+        names[table] for table in per_layer_tables(model) if table.num_embeddings > max(new_tokens, default=0)
+    ]
     whole = list(dict.fromkeys(whole + [name for name in new_modules if not is_within(name, whole)]))
 
-    linear = [name for module, name in names.items() if isinstance(module, nn.Linear | Conv1D)]
+    linear = [name for module, name in names.items() if _is_linear(module)]
     has_default = model.config.model_type in TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING
     parameters = getattr(config, "target_parameters", None) or []
     if config.target_modules == "all-linear" or not (config.target_modules or parameters or has_default):
@@ -129,8 +132,16 @@ def add_adapter(
             for name in linear
             if not is_within(name, [*heads, *whole, *towers(model)])
         }
+    _check_experts(model, config, named_targets, f"{option}target_parameters")
     _existing(model, named_targets, f"{option}target_modules")
-    _check_experts(model, parameters, f"{option}target_parameters")
+    for suffix in named_targets:
+        if all(
+            is_within(name, towers(model)) for name in names.values() if f".{name}".endswith(f".{suffix}")
+        ):
+            say(
+                "warning",
+                f"{suffix} is only in a tower that text does not pass through, so it is not adapted",
+            )
     if (unused := towers(model)) and hasattr(config, "exclude_modules"):
         config.exclude_modules = _excluding(unused, config.exclude_modules)
 
@@ -165,7 +176,8 @@ def _excluding(parents: list[str], asked: str | Collection[str] | None) -> str:
     return "|".join([*(rf"{re.escape(parent)}(\..*)?" for parent in parents), *patterns])
 
 
-def _check_experts(model: nn.Module, wanted: Collection[str], flag: str) -> None:
+def _check_experts(model: nn.Module, config: Any, named_targets: list[str], flag: str) -> None:
+    wanted = getattr(config, "target_parameters", None) or []
     experts = " ".join(sorted({".".join(name.split(".")[-2:]) for name in expert_weights(model)}))
     for suffix in wanted:
         if not any(f".{name}".endswith(f".{suffix}") for name, _ in model.named_parameters()):
@@ -173,8 +185,27 @@ def _check_experts(model: nn.Module, wanted: Collection[str], flag: str) -> None
                 f"{flag} names {suffix}, which the model does not have.",
                 f"Its experts are {experts}." if experts else "Remove it: the model has no experts.",
             )
+    if wanted and (config.lora_dropout or config.use_dora):
+        raise PreftuneError(f"PEFT has neither dropout nor DoRA for {flag}.", "Remove one or the other.")
+    modules = {name.rpartition(".")[2] for name, _ in model.named_modules()}
+    if experts and (
+        lacking := [
+            name
+            for name in named_targets
+            if name.endswith("_proj") and name not in modules and "." not in name
+        ]
+    ):
+        raise PreftuneError(
+            f"the model has no layer {lacking[0]} to adapt.",
+            f"If you mean its experts, give {flag} {experts}.",
+        )
     if experts and not wanted:
         say("note", f"the experts are not adapted; for that, add {flag} {experts}")
+
+
+def _is_linear(module: nn.Module) -> bool:
+    """Some routers are linear layers by descent alone, and return their choices too."""
+    return isinstance(module, nn.Linear | Conv1D) and not type(module).__name__.endswith("Router")
 
 
 def _has_weights(module: nn.Module) -> bool:

@@ -1,5 +1,6 @@
 """Which class of transformers a checkpoint is loaded with."""
 
+from collections.abc import Collection
 from functools import cache
 from typing import Any
 
@@ -30,6 +31,11 @@ def needs_multimodal_loader(config: Any) -> bool:
 
 def can_load_without_towers(config: Any) -> bool:
     return needs_multimodal_loader(config) and type(config) in _CAUSAL
+
+
+def are_text_only(names: Collection[str]) -> bool:
+    """Whether weights are named as in such a model that was loaded without its towers."""
+    return bool(names) and not any("language_model." in name for name in names)
 
 
 def missing_classifier(config: Any) -> Any:

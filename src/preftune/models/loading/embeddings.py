@@ -12,6 +12,11 @@ def token_tables(model: Any) -> list[Any]:
     return [embedding] if head is None or head.weight is embedding.weight else [embedding, head]
 
 
+def per_layer_tables(model: Any) -> list[Any]:
+    """Gemma 4 gives each layer an embedding of the tokens too."""
+    return [table for name, table in model.named_modules() if name.endswith("embed_tokens_per_layer")]
+
+
 def resize_vocabulary(model: Any, size: int) -> None:
     """flan-T5's configuration calls its head tied, though it is not, and resizing would make it so."""
     config = model.config
@@ -19,7 +24,10 @@ def resize_vocabulary(model: Any, size: int) -> None:
     separate = tied and len(token_tables(model)) == 2
     if separate:
         config.tie_word_embeddings = False
-    model.resize_token_embeddings(size, mean_resizing=False)
+    # A classifier may not know where its body keeps its other tables.
+    (model if model.get_output_embeddings() else model.base_model).resize_token_embeddings(
+        size, mean_resizing=False
+    )
     if separate:
         config.tie_word_embeddings = True
 
@@ -34,7 +42,7 @@ def grow_vocabulary(model: Any, size: int) -> range:
     old = model.get_input_embeddings().weight.shape[0]
     if size > old:
         resize_vocabulary(model, size)
-        for table in token_tables(model):
+        for table in (*token_tables(model), *per_layer_tables(model)):
             table.weight[old:] = table.weight[:old].mean(0, dtype=torch.float32)
         if (bias := getattr(model.get_output_embeddings(), "bias", None)) is not None:
             bias[old:] = bias[:old].mean()

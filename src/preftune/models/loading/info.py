@@ -17,7 +17,7 @@ from preftune.console import is_quiet
 from preftune.errors import PreftuneError, first_line
 from preftune.kinds import Family, Role
 from preftune.models.fast.families import position_offset
-from preftune.models.loading.classes import can_load_without_towers, needs_multimodal_loader
+from preftune.models.loading.classes import are_text_only, can_load_without_towers, needs_multimodal_loader
 from preftune.models.loading.record import Record
 
 _TABLE = re.compile(r"(shared|embed_tokens|embed_in|wte|word_embeddings|lm_head)(\.base_layer)?\.weight$")
@@ -71,8 +71,7 @@ class ModelInfo:
         """A multimodal checkpoint that is loaded as its language model, since the adapter was trained so."""
         if not can_load_without_towers(self.config) or self.role == "reward":
             return False
-        keys = self.adapter_shapes
-        return self.leave_out_towers or (bool(keys) and not any("language_model." in key for key in keys))
+        return self.leave_out_towers or are_text_only(self.adapter_shapes)
 
     @property
     def stored_quantization(self) -> dict[str, Any]:

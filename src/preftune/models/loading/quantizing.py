@@ -14,6 +14,7 @@ from preftune.models.loading.info import ModelInfo
 from preftune.models.parts import expert_weights
 
 _HEADS = ["lm_head", "embed_out", "score", "classifier", "pre_classifier", ".*pooler"]
+_TOWERS = r".*(vision|visual|audio|projector)[^.]*"
 _WIDENED = {"fp8": "FineGrainedFP8Config", "mxfp4": "Mxfp4Config"}
 """Their kernels have no gradient and need particular GPUs, so these are dequantised as they are loaded."""
 
@@ -38,7 +39,9 @@ def quantization_of(info: ModelInfo, options: ModelOptions) -> Quantization | No
         require_package(
             "bitsandbytes", f"loading {info.name} " + (f"in {bits} bits" if chosen else "quantised")
         )
-    return chosen
+    if stored_method(info) and info.live is None and (options.load_in_4bit or options.load_in_8bit):
+        say("note", f"{info.weights[0]} comes quantised, and is loaded with its own settings")
+    return None if stored_method(info) and info.live is None else chosen
 
 
 def stored_method(info: ModelInfo) -> str | None:
@@ -54,7 +57,7 @@ def stays_quantized(info: ModelInfo) -> bool:
 
 
 def loading_options(info: ModelInfo, quantization: Quantization | None, compute: Compute) -> dict[str, Any]:
-    """For `from_pretrained`. Heads are spared: a new one is trained, and a tied one is the embedding."""
+    """For `from_pretrained`. It spares heads, which are new or tied, and towers, which an export keeps."""
     on_the_device = {"device_map": {"": compute.device}}
     if stays_quantized(info):
         return on_the_device
@@ -70,7 +73,7 @@ def loading_options(info: ModelInfo, quantization: Quantization | None, compute:
         bnb_4bit_quant_type="fp4" if quantization.startswith("fp4") else "nf4",
         bnb_4bit_use_double_quant=quantization.endswith("_double"),
         bnb_4bit_compute_dtype=compute.dtype,
-        llm_int8_skip_modules=_HEADS,
+        llm_int8_skip_modules=[*_HEADS, _TOWERS],
     )
     return {"quantization_config": settings, **on_the_device}
 

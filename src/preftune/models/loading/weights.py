@@ -108,6 +108,8 @@ def load_for_training(
             body, options, role, new_modules, new_tokens, None if merged_base else info.revision
         )
 
+    if not frozen_base or merged_base:
+        say_if_draft_layers_lost(info)
     if info.live is None:  # they get no gradient, but would be given room for one, and might decay
         for name in towers(body):
             body.get_submodule(name).requires_grad_(False)
@@ -190,7 +192,8 @@ def _load(
     size = spec.vocabulary_size
     with loading(f"the model {info.name}"):
         model, new_modules = _from_pretrained(info, spec, options, compute)
-        if info.adapter is not None and info.record and has_a_fingerprint(spec, compute):
+        same_head = (spec.role == "reward") == (info.role == "reward")  # the fingerprint covers it
+        if info.adapter is not None and info.record and same_head and has_a_fingerprint(spec, compute):
             name = f"{info.weights[0]}, the base of {info.name},"
             warn_if_replaced(name, info.record.base_fingerprint, model, new_modules)
         keep_trainable(model)
@@ -220,7 +223,12 @@ def _from_pretrained(
     soft_capped = getattr(info.config.get_text_config(), "attn_logit_softcapping", None)
     attention = options.attn_implementation or ("eager" if soft_capped else None)
     loader = loader_for(info.config, info.auto_class(role))
-    if role != "reward" and info.is_without_towers:
+    if info.adapter is not None and info.is_without_towers:
+        if role == "reward":
+            raise PreftuneError(
+                f"{info.name} was trained without the vision tower of {name}, and fits no classifier of it.",
+                "Run `preftune export` first, and train on its result.",
+            )
         say("note", f"{info.name} was trained without the vision tower of {name}, so that is left out")
     one_output = {"id2label": {0: "LABEL_0"}, "label2id": {"LABEL_0": 0}, "ignore_mismatched_sizes": True}
     model, report = loader.from_pretrained(
@@ -249,6 +257,15 @@ def _from_pretrained(
             f"the head of {name} has {info.config.num_labels} outputs; a new one with one replaces it",
         )
     return model, new_modules
+
+
+def say_if_draft_layers_lost(info: ModelInfo) -> None:
+    """transformers passes over them as it loads."""
+    text = info.config.get_text_config()
+    if getattr(text, "mtp_num_hidden_layers", 0) or getattr(text, "num_nextn_predict_layers", 0):
+        say(
+            "note", f"the multi-token prediction layers of {info.weights[0]} are not loaded, and so not saved"
+        )
 
 
 def _require_token_rows(info: ModelInfo) -> None:

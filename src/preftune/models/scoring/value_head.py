@@ -22,6 +22,8 @@ def load_value_head(model: Any, info: ModelInfo) -> nn.Linear:
             weights = load_file(file)  # LLaMA-Factory's has TRL's names
             head.load_state_dict({key.removeprefix("v_head.summary."): weights[key] for key in weights})
             say("note", f"continuing the value head of {info.name}")
+        else:
+            say_if_value_head_unused(info)
     return head
 
 

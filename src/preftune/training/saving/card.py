@@ -141,7 +141,7 @@ def _loading(spec: ModelSpec, adapter: bool) -> list[str]:
             "base = PeftConfig.from_pretrained(folder).base_model_name_or_path",
             f"model = {loader}.from_pretrained(base, dtype='float32'{outputs})",
             "if len(tokenizer) > model.get_input_embeddings().num_embeddings:",
-            "    model.resize_token_embeddings(len(tokenizer))",
+            f"    model{'.base_model' if made else ''}.resize_token_embeddings(len(tokenizer))",
             "model = PeftModel.from_pretrained(model, folder)",
         ]
     return [

@@ -24,7 +24,8 @@ from preftune.models.loading.quantizing import stays_quantized
 from preftune.models.loading.record import Record, saved_columns
 from preftune.models.loading.spec import ModelSpec
 from preftune.models.loading.tokenizer import load_tokenizer
-from preftune.models.loading.weights import load_trained
+from preftune.models.loading.weights import load_trained, say_if_draft_layers_lost
+from preftune.models.scoring.value_head import say_if_value_head_unused
 from preftune.outputs import write_folder
 from preftune.training.saving.card import exported_card
 from preftune.training.saving.saver import Saver
@@ -73,6 +74,10 @@ def export(options: ExportOptions, target: Path) -> tuple[dict[str, Any], ModelS
     before = replace(evaluator).scores()  # on a copy, which lets go of its weights
 
     base = options.merge_into or ("dequantized" if spec.is_quantized else "original")
+    if info.adapter:
+        say_if_draft_layers_lost(info)
+    if info.record:  # of any other model, scoring has said so
+        say_if_value_head_unused(info)
     _write(target, spec, base, options, exact)
     into = (
         {"base": info.weights[0], "weights": base, "quantization": spec.quantization}

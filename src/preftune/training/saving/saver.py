@@ -141,7 +141,9 @@ def _copy_processor_files(info: ModelInfo, folder: Path) -> None:
     if info.live is not None and not Path(info.name).is_dir():
         say("note", "the model came from memory, so save its processor beside it yourself")
         return
-    for file in _PROCESSOR_FILES:
+    # The processor would take an older template of its own over the one that was trained with.
+    template = () if (folder / "chat_template.jinja").exists() else ("chat_template.json",)
+    for file in (*_PROCESSOR_FILES, *template):
         name, revision = info.home_of(file)
         if found := find_file(name, file, revision):
             (folder / file).write_bytes(found.read_bytes())
