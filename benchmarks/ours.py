@@ -4,7 +4,7 @@ import time
 from pathlib import Path
 
 import preftune
-from benchmarks.sides import COMPARED_ROWS, FIXED_COMPLETION, serve
+from benchmarks.sides import COMPARED_ROWS, FIXED_COMPLETION, WARM_UP, serve
 from preftune.cli.main import tune_process
 
 
@@ -58,6 +58,24 @@ def _first_scores(
     return [[row[name] for name in names if name in row] for row in scored]
 
 
+def sampled(
+    model: str, prompts: list[list[dict]], num_samples: int, max_new_tokens: int, folder: str
+) -> dict:
+    """As a rollout of GRPO's."""
+    trainer = preftune.GRPOTrainer(
+        model,
+        num_generations=num_samples,
+        max_new_tokens=max_new_tokens,
+        temperature=1.0,
+        beta=0,
+        use_cpu=True,
+    )
+    trainer.generate([WARM_UP])
+    started = time.perf_counter()
+    tokens = sum(len(completion.ids) for completion in trainer.generate(prompts))
+    return {"seconds": time.perf_counter() - started, "tokens": tokens}
+
+
 def with_a_head(model: str, target: str, folder: str) -> dict:
     """So that both sides start a reward model from the same random head."""
     import transformers
@@ -72,4 +90,4 @@ def with_a_head(model: str, target: str, folder: str) -> dict:
 
 if __name__ == "__main__":
     tune_process()
-    serve(timed, examined, with_a_head)
+    serve(timed, examined, sampled, with_a_head)

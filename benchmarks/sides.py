@@ -21,6 +21,7 @@ AS_WE_ALLOCATE = {
 COMPARED_ROWS = 4
 FIXED_COMPLETION = " a good film to see"
 """For comparing scores where the rows are only prompts."""
+WARM_UP = [{"role": "user", "content": "Hello."}]
 
 
 class Failed(Exception):

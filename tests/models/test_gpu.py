@@ -2,7 +2,7 @@
 
 import shutil
 import warnings
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -10,7 +10,7 @@ import torch
 
 import preftune
 from preftune.config.common import ModelOptions
-from preftune.generation.decoding import Decoding
+from preftune.generation.shared_decoding import SharedDecoding
 from preftune.models.devices import choose_compute
 from tests.support import oracle, tiny
 from tests.support.kernels import Casts
@@ -21,8 +21,7 @@ from tests.support.updates import around_passes
 pytestmark = pytest.mark.gpu
 
 WAITS_IN_AN_UPDATE = 2  # for the loss, and for the gradient's norm
-WAITS_FOR_A_TOKEN = 2  # ours for the rows that go on, and transformers' for whether any is padded
-WAITS_AROUND_A_ROLLOUT = 23
+WAITS_AROUND_A_ROLLOUT = 20
 NEW_TOKENS = 3
 
 
@@ -86,12 +85,14 @@ def test_no_pass_waits_and_an_update_seldom_does(train, model_of, monkeypatch, c
     assert (summary["device"], summary["dtype"], summary["fast_path"]) == ("cuda", "bfloat16", True)
     assert "padded groups instead" not in capsys.readouterr().err
     assert set(in_passes) == {0}
-    rollout = WAITS_AROUND_A_ROLLOUT + NEW_TOKENS * WAITS_FOR_A_TOKEN if method in ONLINE else 0
+    rollout = WAITS_AROUND_A_ROLLOUT if method in ONLINE else 0
     assert 0 < by_update[1] - by_update[0] <= WAITS_IN_AN_UPDATE + rollout
 
 
-@pytest.mark.parametrize("family", ["llama", "flan-t5"])
-def test_a_sampled_token_seldom_waits(model_of, family):
+@pytest.mark.parametrize(("family", "most"), [("llama", 1), ("flan-t5", 9)])
+def test_eight_sampled_tokens_wait_once(model_of, family, most):
+    """With the model's own cache, transformers also asks for each token whether any row is padded."""
+
     def with_a_budget_of(tokens):
         with waits() as seen:
             preftune.generate(
@@ -99,21 +100,23 @@ def test_a_sampled_token_seldom_waits(model_of, family):
             )
         return len(seen)
 
-    assert 0 < with_a_budget_of(4) - with_a_budget_of(2) <= 2 * WAITS_FOR_A_TOKEN
+    assert 0 < with_a_budget_of(9) - with_a_budget_of(1) <= most
 
 
 @pytest.mark.parametrize("use_peft", [False, True])
 def test_a_rollout_casts_no_weight_for_each_token_and_keeps_its_cache_in_half_precision(
     train, model_of, monkeypatch, use_peft
 ):
-    append, casts, caches = Decoding.append, Casts(), set()
+    append, casts, caches = SharedDecoding.append, Casts(), set()
 
     def watched(decoding, tokens):
-        with casts if decoding._cache is not None else nullcontext():
+        with casts:
             append(decoding, tokens)
-        caches.update(layer.keys.dtype for layer in getattr(decoding._cache, "layers", ()))
+        caches.update(
+            part.dtype for keys, values in decoding._cache._layers.values() for part in keys + values
+        )
 
-    monkeypatch.setattr(Decoding, "append", watched)
+    monkeypatch.setattr(SharedDecoding, "append", watched)
     run = train("grpo", model_of("llama"), **briefly("grpo", max_steps=1, use_peft=use_peft))
     weights = {tuple(weight.shape) for weight in run.model.parameters() if weight.ndim == 2}
     assert casts.seen

@@ -17,11 +17,11 @@ from tests.support.reinforcement import PROMPTS, ROWS, completion_terms, lead_of
 FAMILIES = [*tiny.DECODERS, *tiny.ENCODER_DECODERS, "pegasus", "opt", "gpt_neox"]
 
 
-def sampler_of(folder, family, *, ends=None, tokens=1024, device="cpu", **params):
+def sampler_of(folder, family, *, ends=None, tokens=1024, device="cpu", caching="in pieces", **params):
     model, tokenizer = oracle.load(folder, tiny.kind_of(family))
     compute = Compute(torch.device(device), torch.float32, tokens)
     ends = ends or [tokenizer.eos_token_id]
-    sampler = LocalSampler(model.to(device), compute, ends)
+    sampler = LocalSampler(model.to(device), compute, ends, caching)
     return sampler, tokenizer, partial(sampler.generate, params=SamplingParams(**params))
 
 
@@ -67,6 +67,47 @@ def test_completions_have_the_models_log_probability_and_stop_at_an_end(model_of
         assert not set(generated.ids[:-1]) & set(sampler.end_ids)
         assert generated.ids[-1] in sampler.end_ids or len(generated.ids) == 10
     assert len({len(generated.ids) for group in completions for generated in group}) > 2
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    ("family", "tokens", "samples"),
+    [
+        *(
+            (family, 1024, [3] * 5)
+            for family in ("gpt2", "gemma2", "gemma4_text", "gpt_oss", "granite", "opt")
+        ),
+        *(
+            ("mistral", tokens, samples)
+            for tokens in (7, 1024)
+            for samples in ([4] * 5, [1, 4, 2, 2, 6], [1])
+        ),
+    ],
+    ids=str,
+)
+def test_a_shared_cache_gives_the_completions_of_the_models_own(model_of, family, tokens, samples, device):
+    """The prompts begin alike, and the rows end at different times."""
+    settings = {"ends": list(range(1, 400, 9)), "tokens": tokens, "device": device}
+    found = []
+    for caching in ("shared", "in pieces"):
+        sampler, tokenizer, generate = sampler_of(model_of(family), family, caching=caching, **settings)
+        requests = [
+            request(sampler, tokenizer, f"Be brief. {prompt}", 14 - row, [(row, n) for n in range(number)])
+            for row, (prompt, number) in enumerate(zip(PROMPTS, samples, strict=False))
+        ]
+        found.append([generated for group in generate(requests) for generated in group])
+    for ours, theirs in zip(*found, strict=True):
+        assert ours.ids == theirs.ids
+        assert ours.sampler_outputs.log_probs == pytest.approx(theirs.sampler_outputs.log_probs, abs=1e-4)
+
+
+def test_a_system_prompt_is_read_once_for_all_completions(model_of):
+    model, tokenizer = oracle.load(model_of("llama"))
+    system, read = "Be brief and kind, and answer in English. " * 2, []
+    model.get_input_embeddings().register_forward_hook(lambda _, ids, __: read.append(ids[0].numel()))
+    rows = [{"prompt": system + word} for word in ("A", "B", "C")]
+    preftune.generate(model=model, tokenizer=tokenizer, data=rows, num_samples=4, max_new_tokens=2)
+    assert read[-2:] == [len(tokenizer(system + "A")["input_ids"]) + 2, 12]
 
 
 @pytest.mark.parametrize(
@@ -160,7 +201,8 @@ def test_models_with_no_cache_or_a_state_are_sampled_rightly(family, shape):
 @pytest.mark.parametrize("family", ["gpt2", "t5"])
 def test_the_probe_notices_a_cache_that_misleads(model_of, monkeypatch, capsys, family):
     def completions():
-        return preftune.generate(model=model_of(family), data=ROWS, num_samples=2, max_new_tokens=5)
+        options = {"num_samples": 2, "max_new_tokens": 5, "fast_path": False}
+        return preftune.generate(model=model_of(family), data=ROWS, **options)
 
     expected = completions()
     assert "without a key-value cache" not in capsys.readouterr().err

@@ -13,7 +13,7 @@ from accelerate.tracking import TensorBoardTracker
 from preftune import PreftuneError, errors, outputs
 from preftune.data.cache import cache_folder
 from preftune.data.trees import Tree
-from preftune.generation.decoding import Decoding
+from preftune.generation.shared_decoding import SharedDecoding
 from preftune.methods.dpo import DPO
 from preftune.models.devices import choose_compute
 from preftune.models.scoring.scorer import Scorer, retry_on_oom
@@ -87,7 +87,7 @@ def memory_for(monkeypatch):
     """Passes of more tokens fail, as the allocator does: in training only in the backward pass."""
 
     def limit(tokens):
-        forward, start = Scorer.forward, Decoding.__init__
+        forward, start = Scorer.forward, SharedDecoding.__init__
 
         def fail(*_):
             torch.empty(2**60, dtype=torch.uint8)
@@ -99,10 +99,12 @@ def memory_for(monkeypatch):
             return scores
 
         def decoding(self, model, prompts, *others):
-            fail() if len(prompts) > 2 else start(self, model, prompts, *others)
+            fail() if len({prompt.prefix.tobytes() for prompt in prompts}) > 2 else start(
+                self, model, prompts, *others
+            )
 
         monkeypatch.setattr(Scorer, "forward", scoring)
-        monkeypatch.setattr(Decoding, "__init__", decoding)
+        monkeypatch.setattr(SharedDecoding, "__init__", decoding)
 
     return limit
 

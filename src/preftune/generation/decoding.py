@@ -12,12 +12,14 @@ from transformers.modeling_outputs import BaseModelOutput
 from preftune.data.trees import Tree
 from preftune.generation.generator import Generated, SamplingParams, up_to_the_end
 from preftune.models.devices import Compute
+from preftune.models.fast.packing import Indices
 from preftune.models.patches import generation_settings, head_inputs
 from preftune.models.routing import without_router_logits
 from preftune.models.scoring.plain import padded
+from preftune.tensors import to_device
 
-Caching = Literal["in pieces", "whole", "none"]
-"""How the prompts are read into the cache. Without one, every token is read anew for the next."""
+Caching = Literal["shared", "in pieces", "whole", "none"]
+"""Our own cache, or how the prompts are read into the model's. Without one, every token is read anew."""
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")  # it differs between releases and models
 
@@ -44,6 +46,10 @@ class Decoding:
         caching: Caching,
         value_head: nn.Module | None = None,
     ) -> None:
+        """`prompts` has one for each row. Those that are the same are read once."""
+        distinct = {_identity(prompt): prompt for prompt in prompts}
+        places = {identity: place for place, identity in enumerate(distinct)}
+        owners, prompts = [places[_identity(prompt)] for prompt in prompts], list(distinct.values())
         cached = caching != "none"
         self._model, self._compute, self._value_head = model, compute, value_head
         self._accepted = signature(model.forward).parameters
@@ -61,11 +67,16 @@ class Decoding:
         width = max(1, compute.max_batch_tokens // len(prompts)) if caching == "in pieces" else columns
         for stop in range(width, columns + width, width):
             self._read_up_to(min(stop, columns))
-
-    def select(self, rows: Tensor) -> None:
-        """Go on with these rows, which may repeat."""
-        self._ids, self._mask = self._ids[rows], self._mask[rows]
+        rows = to_device(owners, compute.device)
+        self._select(rows)
         self.logits, self.values = self.logits.index_select(0, rows), self.values[rows]
+
+    def keep(self, rows: Indices) -> None:
+        """Go on with these rows."""
+        self._select(to_device(rows, self._compute.device))
+
+    def _select(self, rows: Tensor) -> None:
+        self._ids, self._mask = self._ids[rows], self._mask[rows]
         if self._encoded is not None:
             self._encoded = self._encoded[rows]
         if self._cache is not None:
@@ -112,6 +123,10 @@ class Decoding:
         if self._cache_name:
             self._cache = next(value for value in output.values() if isinstance(value, Cache))
             self._read = stop
+
+
+def _identity(prompt: Tree) -> tuple[bytes, bytes]:
+    return prompt.prefix.tobytes(), prompt.branches[0].ids.tobytes()
 
 
 def beam_search(

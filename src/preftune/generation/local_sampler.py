@@ -1,7 +1,8 @@
 """The sampler that runs in this process. Nothing of the model's own generation settings applies."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, groupby
@@ -12,19 +13,23 @@ import torch
 from torch import Tensor, nn
 
 from preftune.console import say
-from preftune.data.trees import Tree
+from preftune.data.trees import Tree, common_length
 from preftune.generation.decoding import Caching, Decoding, beam_search
 from preftune.generation.generator import Generated, Request, SamplerOutputs, SamplingParams, Seed
+from preftune.generation.shared_decoding import CACHED_ATTENTION, SharedDecoding
 from preftune.models.budget import MICRO_BATCHES_IN_THE_CACHE
 from preftune.models.devices import Compute
 from preftune.models.fast.kernels import faster_layers
 from preftune.models.loading.spec import ModelSpec
+from preftune.models.patches import attending_with
 from preftune.models.precision import weights_cast_once
 from preftune.models.probe import disagreement, probe_trees, tolerance_for
 from preftune.models.scoring.scorer import Scorer
+from preftune.tensors import to_device
 
 _MOST_ROWS = 512
 _PROBE_TOKENS = 6
+_TOKENS_BETWEEN_WAITS = 8
 
 
 @dataclass(frozen=True)
@@ -62,9 +67,9 @@ class LocalSampler:
     def _sample(self, requests: Sequence[Request], params: SamplingParams) -> list[list[Generated]]:
         slots = [(index, seed) for index, request in enumerate(requests) for seed in request.seeds]
         completions: list[list[Generated]] = [[] for _ in requests]
-        cached = self.caching != "none"
-        with torch.no_grad(), faster_layers(self.model) if cached else nullcontext():
-            for batch in _batches([requests[index] for index, _ in slots], self.compute):
+        cached, rows = self.caching != "none", [requests[index] for index, _ in slots]
+        with self._patched():
+            for batch in _batches(rows, self.compute, shared=self.caching == "shared"):
                 for _, group in groupby((slots[i] for i in batch), key=lambda slot: cached or slot[0]):
                     indices, seeds = zip(*group, strict=True)
                     generated = self._sample_batch([requests[index] for index in indices], seeds, params)
@@ -72,39 +77,66 @@ class LocalSampler:
                         completions[index].append(completion)
         return completions
 
+    @contextmanager
+    def _patched(self) -> Iterator[None]:
+        layers = nullcontext() if self.caching == "none" else faster_layers(self.model)
+        attention = (
+            attending_with(self.model, CACHED_ATTENTION) if self.caching == "shared" else nullcontext()
+        )
+        with torch.no_grad(), layers, attention:
+            yield
+
+    def _begin(self, prompts: list[Tree], max_new_tokens: int) -> Decoding | SharedDecoding:
+        if self.caching == "shared":
+            return SharedDecoding(self.model, prompts, self.compute, max_new_tokens, self.value_head)
+        return Decoding(self.model, prompts, self.compute, self.caching, self.value_head)
+
     def _sample_batch(
         self, requests: list[Request], seeds: Sequence[Seed], params: SamplingParams
     ) -> list[Generated]:
-        device, longest = self.compute.device, max(request.max_new_tokens for request in requests)
-        uniforms = np.stack([1 - np.random.default_rng(seed).random(longest) for seed in seeds])
-        draws = torch.as_tensor(uniforms, dtype=torch.float32).to(device)
-        budgets = torch.tensor([request.max_new_tokens for request in requests], device=device)
-        ends = torch.tensor(self.end_ids, device=device)
-        ids = torch.full((len(requests), longest), -1, device=device)
+        device, budgets = self.compute.device, np.array([request.max_new_tokens for request in requests])
+        uniforms = np.stack([1 - np.random.default_rng(seed).random(budgets.max()) for seed in seeds])
+        draws, ends = to_device(uniforms, device, torch.float32), to_device(self.end_ids, device)
+        ids = torch.full(uniforms.shape, -1, device=device)
         log_probs, values = torch.zeros(2, *ids.shape, device=device)
+        between_looks = 1 if device.type == "cpu" or self.watch else _TOKENS_BETWEEN_WAITS
 
-        distinct = {_identity(request.prompt): request.prompt for request in requests}
-        places = {identity: place for place, identity in enumerate(distinct)}
-        decoding = Decoding(self.model, list(distinct.values()), self.compute, self.caching, self.value_head)
-        decoding.select(budgets.new_tensor([places[_identity(request.prompt)] for request in requests]))
-        live = torch.arange(len(requests), device=device)
-        for step in range(longest):
+        decoding = self._begin([request.prompt for request in requests], int(budgets.max()))
+        live, ended = (
+            torch.arange(len(ids), device=device),
+            torch.zeros(len(ids), dtype=torch.bool, device=device),
+        )
+        for step in range(budgets.max()):
             tokens, drawn = _draw(decoding.logits, draws[live, step], params)
-            ids[live, step] = tokens
+            ids[live, step] = tokens.masked_fill(ended, -1)
             log_probs[live, step], values[live, step] = drawn, decoding.values
+            ended |= (tokens[:, None] == ends).any(1)
             if self.watch:
                 self.watch(ids[0, : step + 1].tolist())
-            going = (~torch.isin(tokens, ends) & (budgets[live] > step + 1)).nonzero()[:, 0]
-            if not len(going):
-                break
-            if len(going) < len(live):
-                decoding.select(going)
-                live, tokens = live[going], tokens[going]
+            # A row that has ended may run on for a while, but not past its budget, where its positions end.
+            if (step + 1) % between_looks == 0 or step + 1 in budgets:
+                going = np.flatnonzero(~ended.cpu().numpy() & (budgets > step + 1))
+                if not len(going):
+                    break
+                if len(going) < len(live):
+                    decoding.keep(going)
+                    kept, budgets = to_device(going, device), budgets[going]
+                    live, ended, tokens = live[kept], ended[kept], tokens[kept]
             decoding.append(tokens)
         rows = zip((ids >= 0).sum(1).tolist(), ids.tolist(), log_probs.tolist(), values.tolist(), strict=True)
         return [
             Generated(tokens[:n], SamplerOutputs(own[:n], expected[:n])) for n, tokens, own, expected in rows
         ]
+
+    def two_tokens_on(self, prompts: list[Tree]) -> Tensor:
+        """The next log-probabilities, once each prompt has been given its last token twice more."""
+        with self._patched():
+            decoding = self._begin(prompts, 2)
+            tokens = to_device([int(prompt.prefix[-1]) for prompt in prompts], self.compute.device)
+            for _ in range(2):
+                decoding.keep(np.arange(len(prompts)))
+                decoding.append(tokens)
+        return decoding.logits.log_softmax(-1).nan_to_num(neginf=0)
 
     def _beam_search(self, requests: Sequence[Request], params: SamplingParams) -> list[list[Generated]]:
         """As many completions as a request has seeds, the best first."""
@@ -127,26 +159,18 @@ def make_local_sampler(scorer: Scorer, spec: ModelSpec) -> LocalSampler:
     sampler = LocalSampler(model, compute, spec.end_ids, "none", scorer.value_head)
     lead = trees[0].branches[0][: trees[0].branches[0].completion_start]
     prompts = [Tree(tree.prefix, (lead,)) for tree in trees]
-    expected = torch.cat([_two_tokens_on(model, [prompt], compute, "none") for prompt in prompts])
+    expected = torch.cat([sampler.two_tokens_on([prompt]) for prompt in prompts])
     narrow = replace(compute, max_batch_tokens=_PROBE_TOKENS)
-    for caching in ("in pieces", "whole"):
-        with weights_cast_once(model, compute), faster_layers(model):
-            attempt = partial(_two_tokens_on, model, prompts, narrow, caching)
+    packs = scorer.path == "fast" and spec.info.family == "decoder"
+    ways: list[Caching] = ["shared", "in pieces", "whole"]
+    for caching in ways[not packs :]:
+        with weights_cast_once(model, compute):
+            attempt = partial(replace(sampler, compute=narrow, caching=caching).two_tokens_on, prompts)
             obstacle = disagreement(attempt, expected, tolerance_for(model, compute))
         if obstacle is None:
             return replace(sampler, caching=caching)
     say("note", f"generating slowly, a prompt at a time and without a key-value cache: {obstacle}")
     return sampler
-
-
-def _two_tokens_on(model: Any, prompts: list[Tree], compute: Compute, caching: Caching) -> Tensor:
-    """The next token's log-probabilities, once each prompt has been given its last token twice more."""
-    decoding = Decoding(model, prompts, compute, caching)
-    tokens = torch.tensor([int(prompt.prefix[-1]) for prompt in prompts], device=compute.device)
-    for _ in range(2):
-        decoding.select(torch.arange(len(prompts), device=compute.device))
-        decoding.append(tokens)
-    return decoding.logits.log_softmax(-1).nan_to_num(neginf=0)
 
 
 def _draw(logits: Tensor, uniforms: Tensor, params: SamplingParams) -> tuple[Tensor, Tensor]:
@@ -171,20 +195,26 @@ def _first_to_reach(cumulative: Tensor, levels: Tensor) -> Tensor:
     return torch.searchsorted(cumulative, levels).clamp(max=cumulative.shape[1] - 1)
 
 
-def _identity(prompt: Tree) -> tuple[bytes, bytes]:
-    return prompt.prefix.tobytes(), prompt.branches[0].ids.tobytes()
-
-
-def _batches(requests: Sequence[Request], compute: Compute, rows_each: int = 1) -> Iterator[list[int]]:
-    """Indices, with prompts of similar length together."""
+def _batches(
+    requests: Sequence[Request], compute: Compute, rows_each: int = 1, *, shared: bool = False
+) -> Iterator[list[int]]:
+    """Indices, with prompts of similar length together. A `shared` cache has room for more rows."""
     order = sorted(range(len(requests)), key=lambda index: -requests[index].prompt.max_seq_len)
     max_new_tokens = max(request.max_new_tokens for request in requests)
+    first = requests[0].prompt.prefix
+    common = min(common_length(first, request.prompt.prefix) for request in requests) if shared else 0
+    samples = math.gcd(*(len(request.seeds) for request in requests)) if shared else 1
+    room, most = (
+        MICRO_BATCHES_IN_THE_CACHE * compute.max_batch_tokens - common,
+        min(compute.max_batch_tokens, _MOST_ROWS),
+    )
     while order:
-        fitting = (
-            MICRO_BATCHES_IN_THE_CACHE
-            * compute.max_batch_tokens
-            // (requests[order[0]].prompt.max_seq_len + max_new_tokens)
-        )
-        size = max(1, min(fitting, compute.max_batch_tokens, _MOST_ROWS) // rows_each)
+        rest = requests[order[0]].prompt.max_seq_len - common
+        # Rows share the rest of their prompt in groups of one size, so a batch must hold whole groups.
+        whole = math.gcd(samples, len(order))
+        sizes = [size for size in range(1, min(whole, most) + 1) if whole % size == 0]
+        group = max((size for size in sizes if rest + size * max_new_tokens <= room), default=1)
+        groups = min(room // (rest + group * max_new_tokens), most // group)
+        size = max(1, group * groups // rows_each)
         yield order[:size]
         del order[:size]

@@ -42,7 +42,7 @@ class Head:
             return _MatrixLogProbs.apply(cooled, self.layer.weight, targets[:, None], self, keep)
 
         def of_chunk(states: Tensor, wanted: Tensor) -> Tensor:
-            return token_log_probs(self._all_logits(states), wanted, temperature)
+            return token_log_probs(self.all_logits(states), wanted, temperature)
 
         rows = max(1, CHUNK_LOGITS // self.layer.weight.shape[0])
         chunks = zip(hidden.split(rows), targets.split(rows), strict=True)
@@ -55,14 +55,14 @@ class Head:
         if self._is_a_matrix:
             rows = F.embedding(targets, self.layer.weight, sparse=self.owns_gradients and hidden.is_cpu)
             return (hidden.float() * rows.float()).sum(1) * self.scale
-        return self._all_logits(hidden).gather(1, targets[:, None]).squeeze(1)
+        return self.all_logits(hidden).gather(1, targets[:, None]).squeeze(1)
 
     @property
     def _is_a_matrix(self) -> bool:
         plain = is_bare(self.layer, nn.Linear) and self.layer.bias is None
         return plain and self.bias is None and not self.softcap
 
-    def _all_logits(self, hidden: Tensor) -> Tensor:
+    def all_logits(self, hidden: Tensor) -> Tensor:
         """Anything more than a matrix (an adapter, a bias, a soft cap) goes through the module itself."""
         logits = self.layer(hidden).float()
         if self.bias is not None:

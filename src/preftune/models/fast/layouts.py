@@ -90,7 +90,7 @@ class Layout:
         self.longest = int(own.max())
         parts = [part for s in segments for part in ((s.prefix,) if sight == "across" else (s.prefix, s.own))]
         keys = np.concatenate([np.arange(p.start, p.stop) if isinstance(p, range) else p for p in parts])
-        self._keys = keys - keys.min()  # the keys of a held prefix are put before those of the run
+        self._keys = keys - min(0, keys.min())  # the keys of a held prefix are put before those of the run
 
     @cached_property
     def spans(self) -> Spans:
