@@ -94,7 +94,8 @@ def test_the_budget_allows_for_what_a_pass_keeps(train, model_of, monkeypatch, f
         return result
 
     around_passes(monkeypatch, watch)
-    train("orpo", model_of(family), PAIRS[3:4] * 8, use_peft=use_peft, bf16=True)
+    rows = [PAIRS[3] | {"prompt": f"{row} {PAIRS[3]['prompt']}"} for row in range(8)]
+    train("orpo", model_of(family), rows, use_peft=use_peft, bf16=True)
     assert 0.2 < max(shares) < 1 / budget.SHARE_USED
 
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
+from preftune.models.devices import without_cudnn_attention
 from preftune.models.parts import layers_of
 
 _WORTH_COMPILING = ("RMSNorm", "T5LayerNorm", "MLP", "FFN", "ActDense", "Intermediate")
@@ -70,7 +71,9 @@ def checkpointed(model: Any) -> Iterator[None]:
     """
     with ExitStack() as stack:
         for layer in layers_of(model, "--gradient_checkpointing"):
-            stack.enter_context(replaced_forward(layer, partial(_recomputed, layer.forward)))
+            # The backward pass chooses the attention's kernel again, outside `Compute.autocast`.
+            forward = without_cudnn_attention()(layer.forward)
+            stack.enter_context(replaced_forward(layer, partial(_recomputed, forward)))
         yield
 
 

@@ -44,6 +44,7 @@ from preftune.models.scoring.scorer import (
     RowScores,
     Scorer,
     Scores,
+    at_fault,
     retry_on_oom,
     score_all,
     score_trees,
@@ -422,7 +423,8 @@ class Trainer:
             broken = sorted(
                 index for of_a_rank in gather(rows_not_finite(items, indices, losses)) for index in of_a_rank
             )
-            raise not_finite("loss", method, [items[index] for index in broken] or items)
+            rows = at_fault([items[index] for index in broken], self.engine.scorer)
+            raise not_finite("loss", method, rows or items)
         return metrics
 
     def _accumulate_gradients(

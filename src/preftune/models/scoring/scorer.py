@@ -12,7 +12,7 @@ from preftune.data.examples import name_rows
 from preftune.data.trees import Ids, Item, Tree
 from preftune.errors import NotFinite
 from preftune.kinds import Role
-from preftune.models.devices import Compute, without_cudnn_attention
+from preftune.models.devices import Compute
 from preftune.models.fast.packing import Indices
 from preftune.models.precision import uncast_adapter_inputs
 from preftune.models.routing import experts_per_token, load_balancing_loss, router_logits
@@ -24,6 +24,7 @@ T = TypeVar("T")
 Advance = Callable[[int, str], None]
 
 _ITEMS_AT_A_TIME = 8192
+_ROWS_TRIED_ALONE = 64
 _HOST = torch.device("cpu")
 
 
@@ -123,8 +124,7 @@ class Scorer(nn.Module):
 
     @contextmanager
     def patched(self) -> Iterator[None]:
-        # A checkpointed layer chooses its attention's kernel again, in the backward pass.
-        with without_cudnn_attention(), uncast_adapter_inputs(self.model, self.compute):
+        with uncast_adapter_inputs(self.model, self.compute):
             yield
 
     def log_probs(self, trees: Sequence[Tree]) -> tuple[Tensor, Tensor | None]:
@@ -237,7 +237,7 @@ def score_all(scorer: Scorer, items: Sequence[Item], label: str, *, per_token: b
             )
             totals.append(sums.view(len(trees) // each, -1))
             tokens += own[::each]
-    require_finite(scores := torch.cat(totals), items)
+    require_finite(scores := torch.cat(totals), items, scorer=scorer)
     return RowScores(scores, tokens if per_token else None)
 
 
@@ -252,9 +252,18 @@ def _with_tokens(scorer: Scorer, trees: Sequence[Tree], advance: Advance) -> tup
     return totals, tokens
 
 
-def require_finite(scores: Tensor, items: Sequence[Item], whose: str = "the model's") -> None:
-    if broken := (~scores.isfinite().all(1)).nonzero().flatten().tolist():
+def require_finite(
+    scores: Tensor, items: Sequence[Item], whose: str = "the model's", scorer: Scorer | None = None
+) -> None:
+    if broken := [items[row] for row in (~scores.isfinite().all(1)).nonzero().flatten().tolist()]:
         raise NotFinite(
-            f"{whose} score is not finite for {name_rows([items[row] for row in broken])}.",
+            f"{whose} score is not finite for {name_rows(at_fault(broken, scorer) if scorer else broken)}.",
             "Try --dtype float32. If the model was being trained, lower --learning_rate.",
         )
+
+
+def at_fault(broken: Sequence[Item], scorer: Scorer) -> Sequence[Item]:
+    """A NaN also reaches the rows that share a beginning with its own, so score each of them alone."""
+    tried = broken[:_ROWS_TRIED_ALONE]
+    alone = [item for item in tried if not score_trees(scorer, item.trees).isfinite().all()]
+    return alone if 0 < len(alone) < len(tried) else broken
