@@ -182,7 +182,8 @@ def test_the_reference_has_the_added_tokens(train, model_of, use_peft):
     run = train("dpo", model_of("llama"), CHATS, use_peft=use_peft, learning_rate=0)
     assert oracle.metrics(run)[0]["loss"] == pytest.approx(math.log(2), abs=1e-5)
     metrics = preftune.eval(model=run.output_dir, data=CHATS)
-    assert (metrics["ranked_by"], metrics["margin"]) == ("implicit_reward", pytest.approx(0, abs=1e-5))
+    assert metrics["ranked_by"] == "implicit_reward"
+    assert metrics["log_loss"] == pytest.approx(math.log(2), abs=1e-5)
 
 
 @pytest.mark.parametrize("state", ["trained", "zero", "duplicate", "not an end token"])
