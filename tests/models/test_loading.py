@@ -183,7 +183,7 @@ def test_the_reference_has_the_added_tokens(train, model_of, use_peft):
     assert oracle.metrics(run)[0]["loss"] == pytest.approx(math.log(2), abs=1e-5)
     metrics = preftune.eval(model=run.output_dir, data=CHATS)
     assert metrics["ranked_by"] == "implicit_reward"
-    assert metrics["log_loss"] == pytest.approx(math.log(2), abs=1e-5)
+    assert metrics["confidence"] == pytest.approx(0.5, abs=1e-5)
 
 
 @pytest.mark.parametrize("state", ["trained", "zero", "duplicate", "not an end token"])

@@ -101,13 +101,15 @@ def test_a_shared_cache_gives_the_completions_of_the_models_own(model_of, family
         assert ours.sampler_outputs.log_probs == pytest.approx(theirs.sampler_outputs.log_probs, abs=1e-4)
 
 
-def test_a_system_prompt_is_read_once_for_all_completions(model_of):
+@pytest.mark.parametrize("budget", [1024, 4], ids=["roomy", "beyond the cache"])
+def test_a_system_prompt_is_read_once_for_all_completions(model_of, budget):
     model, tokenizer = oracle.load(model_of("llama"))
     system, read = "Be brief and kind, and answer in English. " * 2, []
     model.get_input_embeddings().register_forward_hook(lambda _, ids, __: read.append(ids[0].numel()))
     rows = [{"prompt": system + word} for word in ("A", "B", "C")]
-    preftune.generate(model=model, tokenizer=tokenizer, data=rows, num_samples=4, max_new_tokens=2)
-    assert read[-2:] == [len(tokenizer(system + "A")["input_ids"]) + 2, 12]
+    settings = {"num_samples": 4, "max_new_tokens": 2, "max_batch_tokens": budget}
+    preftune.generate(model=model, tokenizer=tokenizer, data=rows, **settings)
+    assert read[-2:] == [len(tokenizer(system + "A")["input_ids"]) + 2, 12] if budget > 4 else read[-1] == 4
 
 
 @pytest.mark.parametrize(

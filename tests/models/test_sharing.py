@@ -11,9 +11,10 @@ from preftune.data.trees import Tokens, Tree, shared_tokens
 from preftune.distributed import Distributed
 from preftune.methods.dpo import DPO
 from preftune.models.devices import Compute
+from preftune.models.fast.held import HeldPrefix
 from preftune.models.fast.stack import FastStackScorer
 from preftune.models.scoring.micro_batches import run_in_micro_batches
-from preftune.training.plan import Plan
+from preftune.training.plan import Mixture, Plan
 from tests.support import kernels, oracle, tiny
 from tests.support.forests import check_forest, check_on_two_ranks, random_forest
 from tests.support.processes import on_two_ranks
@@ -139,3 +140,43 @@ def test_a_common_system_prompt_leaves_no_process_idle(model_of):
         assert len(own) == 1
     assert sorted(row for share in shares for row in share) == list(range(16))
     assert max(map(len, shares)) <= 5
+
+
+def planned(model_of, trees, budget):
+    compute, micro_batches = Compute(torch.device("cpu"), torch.float32, budget), []
+    scorer = FastStackScorer(oracle.load(model_of("llama"))[0], "policy", compute, "decoder")
+    run_in_micro_batches(trees, scorer, micro_batches.append)
+    return [micro_batch.trees for micro_batch in micro_batches]
+
+
+def completing(prompt, completions):
+    return [Tree(np.int32(prompt), (Tokens.of(own, scored=True),)) for own in completions]
+
+
+def test_repeated_rows_still_fill_the_budget(model_of):
+    for trees in planned(model_of, completing([1], [[2] * 40] * 500), budget=100):
+        assert sum(sum(tree.completion_lengths) for tree in trees) <= 16 * 100
+
+
+def test_rows_after_a_prompt_as_long_as_the_budget_do_not_go_alone(model_of):
+    assert len(planned(model_of, completing([1] * 100, [[n] * 3 for n in range(50)]), budget=100)) <= 10
+
+
+def test_rows_with_one_prompt_are_ordered_by_their_completions(model_of):
+    trees = completing([1] * 8, [[2 + n % 2] * 60 + [n] for n in range(20)])
+    assert len(planned(model_of, trees, budget=200)) == 2
+
+
+def test_a_held_prefix_sums_its_gradient_in_float32():
+    prefix, states = HeldPrefix(np.int32([1])), torch.ones(1, 1, 1, dtype=torch.bfloat16, requires_grad=True)
+    prefix.keep("layer", states, states.detach())
+    for _ in range(512):
+        prefix.prepend("layer", states.detach(), states.detach())[0].sum().backward()
+    prefix.backward()
+    assert states.grad.item() == 512
+
+
+def test_a_row_that_mixing_repeats_is_not_put_beside_itself():
+    mixture = Mixture([np.arange(2), np.arange(2, 64)], [32, 32])
+    steps = Plan(DPO(model="m", data="d", batch_size=8), 64, mixture, np.arange(64)).batches()
+    assert min(len(set(rows)) for rows in steps) >= 3

@@ -92,7 +92,7 @@ class MixOptions:
     ] = None
     shuffle_by: Annotated[
         Literal["row", "conversation"],
-        About("conversation keeps a conversation's rows in one step, which reads their common turns once"),
+        About("conversation keeps a conversation's rows together, so that a step reads their turns once"),
     ] = "row"
 
 

@@ -107,7 +107,7 @@ def common_length(ids: Ids, other: Ids) -> int:
 
 def sharing_order(trees: Sequence[Tree]) -> list[int]:
     """Trees that begin alike come together, and the longer first, so that it holds what follows."""
-    keys = [(tree.prefix.tobytes(), tree.max_seq_len) for tree in trees]
+    keys = [(tree.prefix.tobytes(), tree.branches[0].ids.tobytes()) for tree in trees]
     return sorted(range(len(trees)), key=keys.__getitem__, reverse=True)
 
 

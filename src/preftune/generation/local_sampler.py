@@ -112,7 +112,7 @@ class LocalSampler:
             log_probs[live, step], values[live, step] = drawn, decoding.values
             ended |= (tokens[:, None] == ends).any(1)
             if self.watch:
-                self.watch(ids[0, : step + 1].tolist())
+                self.watch([token for token in ids[0].tolist() if token >= 0])
             # A row that has ended may run on for a while, but not past its budget, where its positions end.
             if (step + 1) % between_looks == 0 or step + 1 in budgets:
                 going = np.flatnonzero(~ended.cpu().numpy() & (budgets > step + 1))
@@ -162,8 +162,8 @@ def make_local_sampler(scorer: Scorer, spec: ModelSpec) -> LocalSampler:
     expected = torch.cat([sampler.two_tokens_on([prompt]) for prompt in prompts])
     narrow = replace(compute, max_batch_tokens=_PROBE_TOKENS)
     packs = scorer.path == "fast" and spec.info.family == "decoder"
-    ways: list[Caching] = ["shared", "in pieces", "whole"]
-    for caching in ways[not packs :]:
+    ways: list[Caching] = ["shared", "in pieces", "whole"] if packs else ["in pieces", "whole"]
+    for caching in ways:
         with weights_cast_once(model, compute):
             attempt = partial(replace(sampler, compute=narrow, caching=caching).two_tokens_on, prompts)
             obstacle = disagreement(attempt, expected, tolerance_for(model, compute))
@@ -204,17 +204,16 @@ def _batches(
     first = requests[0].prompt.prefix
     common = min(common_length(first, request.prompt.prefix) for request in requests) if shared else 0
     samples = math.gcd(*(len(request.seeds) for request in requests)) if shared else 1
-    room, most = (
-        MICRO_BATCHES_IN_THE_CACHE * compute.max_batch_tokens - common,
-        min(compute.max_batch_tokens, _MOST_ROWS),
-    )
+    capacity = MICRO_BATCHES_IN_THE_CACHE * compute.max_batch_tokens
+    room = capacity - min(common, capacity // 2)  # as in a micro-batch
+    most_rows = min(compute.max_batch_tokens, _MOST_ROWS)
     while order:
         rest = requests[order[0]].prompt.max_seq_len - common
         # Rows share the rest of their prompt in groups of one size, so a batch must hold whole groups.
-        whole = math.gcd(samples, len(order))
-        sizes = [size for size in range(1, min(whole, most) + 1) if whole % size == 0]
-        group = max((size for size in sizes if rest + size * max_new_tokens <= room), default=1)
-        groups = min(room // (rest + group * max_new_tokens), most // group)
-        size = max(1, group * groups // rows_each)
+        alike = math.gcd(samples, len(order))
+        largest = min(alike, most_rows, (room - rest) // max_new_tokens)
+        in_a_group = next((rows for rows in range(largest, 0, -1) if alike % rows == 0), 1)
+        groups = min(room // (rest + in_a_group * max_new_tokens), most_rows // in_a_group)
+        size = max(1, in_a_group * groups // rows_each)
         yield order[:size]
         del order[:size]

@@ -39,6 +39,7 @@ class SharedCache:
     ) -> None:
         """Takes over each layer's keys and values, [tokens, heads, width], with each group's places."""
         self._group_size, self._device, self._written = group_size, device, 0
+        self._masks: dict[int | None, Tensor] = {}
         lengths = np.array([len(path) for path in paths])
         places = np.stack([np.pad(path, (0, lengths.max() - len(path)), "edge") for path in paths])
         alike = (places == places[0]).all(0)[: lengths.min()]
@@ -74,7 +75,7 @@ class SharedCache:
     def advance(self) -> Tensor:
         """Begin the next token. Returns its position in each row."""
         self._written += 1
-        self._masks: dict[int | None, Tensor] = {}
+        self._masks.clear()
         return self._lengths[self._slots // self._group_size] + self._written - 1
 
     def attend(

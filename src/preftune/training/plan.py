@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
@@ -115,8 +116,11 @@ class Plan:
         rows = generator.permutation(rows)
         if self.clusters is None:
             return rows
-        turns = generator.permutation(self.clusters.max() + 1)
-        return rows[np.argsort(turns[self.clusters[rows]], kind="stable")]
+        # A row that mixing draws again goes with its cluster's next turn, and not beside itself.
+        drawn: dict[int, Iterator[int]] = defaultdict(itertools.count)
+        turns = [(self.clusters[row], next(drawn[row])) for row in rows]
+        distinct, owners = np.unique(turns, axis=0, return_inverse=True)
+        return rows[np.argsort(generator.permutation(len(distinct))[owners.ravel()], kind="stable")]
 
     def swaps(self, step: int, rows: list[int]) -> list[bool]:
         """For each row, whether a judge sees its pair swapped. In each epoch, another half of them are."""

@@ -60,10 +60,15 @@ def pack(trees: Sequence[Tree], reading: Reading, *, share: bool = True, held: I
         ids = sequences[index]
         common = common_length(ids, previous) if share else 0
         common = common if is_worth_sharing(common, len(ids)) else len(held)
-        if own := range(end, end := end + len(ids) - common):
+        own = range(end, end + len(ids) - common)
+        if own:
             runs.append(ids[common:])
             segments.append(Segment(own, before[:common]))
-        previous, before = ids, np.concatenate([before[:common], np.arange(own.start, own.stop)])
+        previous, end, before = (
+            ids,
+            own.stop,
+            np.concatenate([before[:common], np.arange(own.start, own.stop)]),
+        )
         places[index] = before
 
     def read(path: Tokens, own: Indices) -> Indices:

@@ -1,5 +1,6 @@
 """The fast path for decoders and encoders, which have one stack of layers."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
@@ -23,8 +24,8 @@ from preftune.models.fast.packing import Indices, Packed, Reading, Segment, is_w
 from preftune.models.parts import body_of, expert_weights, find_layers
 from preftune.models.patches import replaced_forward, replaced_method
 
-_KEYS_TO_A_TOKEN = 16
-"""Each branch gets a copy of the keys and values that it shares. So many take as much memory as a token."""
+_SHARED_TO_A_TOKEN = 16
+"""A branch still copies the keys that it shares, and scores its tokens. So many count as one token."""
 
 
 class FastStackScorer(FastScorer):
@@ -61,7 +62,8 @@ class FastStackScorer(FastScorer):
         if not self._causal:
             return tree.num_tokens + len(tree.prefix) * (len(tree.branches) - 1)
         new = tree.num_tokens - overlap
-        return new and new + len(tree.branches) * overlap // _KEYS_TO_A_TOKEN
+        copied = len(tree.branches) * overlap if new else sum(tree.completion_lengths)
+        return new + math.ceil(copied / _SHARED_TO_A_TOKEN)
 
     @property
     def can_hold(self) -> bool:

@@ -87,17 +87,26 @@ def _planned(order: list[int], trees: Sequence[Tree], scorer: Scorer) -> list[_S
 
 
 def _groups(order: list[int], trees: Sequence[Tree], scorer: Scorer, budget: int) -> list[_Rows]:
-    """Neighbours that overlap, as many as fit. One that adds nothing fits even beside a row that does not."""
+    """Neighbours that overlap, as many as fit.
+
+    What they share counts for half of the budget at most, or a long system prompt would leave each alone.
+    """
     groups: list[_Rows] = []
-    room = 0
+    cost = depth = excused = 0
     for place in order:
         tree = trees[place]
-        overlap = scorer.overlap(tree, groups[-1][-1].tree) if groups else 0
-        if not overlap or (cost := scorer.cost(tree, groups[-1][0].tree.max_seq_len, overlap)) > max(room, 0):
-            groups.append([])
-            room, overlap, cost = budget, 0, scorer.cost(tree, tree.max_seq_len)
-        groups[-1].append(_Row(place, tree, overlap))
-        room -= cost
+        row = _Row(place, tree, scorer.overlap(tree, groups[-1][-1].tree) if groups else 0)
+        if row.overlap:
+            if tree.max_seq_len > depth:  # on the plain path, all would be padded to it
+                depth = tree.max_seq_len
+                cost = _cost(groups[-1], scorer, depth)
+            cost += _cost([row], scorer, depth)
+            excused = max(excused, row.overlap - budget // 2)
+        if row.overlap and cost - excused <= budget:
+            groups[-1].append(row)
+        else:
+            groups.append([row._replace(overlap=0)])
+            cost, depth, excused = _cost(groups[-1], scorer), tree.max_seq_len, 0
     return groups
 
 
@@ -112,7 +121,8 @@ def _with_held_prefixes(groups: list[_Rows], scorer: Scorer) -> Iterator[_Series
             own = own[: common_length(own, row.tree.prefix[:-_UNHELD])]
         if held is not None:
             common = common_length(held, own)
-            if common >= least and common * len(series) > len(held) * (len(series) - 1):
+            spared, spared_without = common * len(series), len(held) * (len(series) - 1)
+            if common >= least and spared > spared_without:
                 series, held = [*series, rows], held[:common]
                 continue
             yield _Series(series, held if len(series) > 1 else None)
