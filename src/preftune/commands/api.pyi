@@ -226,7 +226,7 @@ def sft(
         source_weights: each source's share of the rows that are drawn
         weight_by: a column whose values get shares instead, such as lang
         weights: those shares, as in {"en": 1, "de": 3} (default: equal)
-        shuffle_by: conversation keeps a conversation's rows in one step, which reads their common turns once [row, conversation] (default: row)
+        shuffle_by: conversation keeps a conversation's rows together, so that a step reads their turns once [row, conversation] (default: row)
         use_peft: train a LoRA adapter instead of all weights
         merge_adapter: fold the adapter that model names into its base, and train a new one
         lora_r: rank (default: 16)
@@ -384,7 +384,7 @@ def reward(
         source_weights: each source's share of the rows that are drawn
         weight_by: a column whose values get shares instead, such as lang
         weights: those shares, as in {"en": 1, "de": 3} (default: equal)
-        shuffle_by: conversation keeps a conversation's rows in one step, which reads their common turns once [row, conversation] (default: row)
+        shuffle_by: conversation keeps a conversation's rows together, so that a step reads their turns once [row, conversation] (default: row)
         use_peft: train a LoRA adapter instead of all weights
         merge_adapter: fold the adapter that model names into its base, and train a new one
         lora_r: rank (default: 16)
@@ -534,7 +534,7 @@ def judge(
         source_weights: each source's share of the rows that are drawn
         weight_by: a column whose values get shares instead, such as lang
         weights: those shares, as in {"en": 1, "de": 3} (default: equal)
-        shuffle_by: conversation keeps a conversation's rows in one step, which reads their common turns once [row, conversation] (default: row)
+        shuffle_by: conversation keeps a conversation's rows together, so that a step reads their turns once [row, conversation] (default: row)
         use_peft: train a LoRA adapter instead of all weights
         merge_adapter: fold the adapter that model names into its base, and train a new one
         lora_r: rank (default: 16)
@@ -687,7 +687,7 @@ def dpo(
         source_weights: each source's share of the rows that are drawn
         weight_by: a column whose values get shares instead, such as lang
         weights: those shares, as in {"en": 1, "de": 3} (default: equal)
-        shuffle_by: conversation keeps a conversation's rows in one step, which reads their common turns once [row, conversation] (default: row)
+        shuffle_by: conversation keeps a conversation's rows together, so that a step reads their turns once [row, conversation] (default: row)
         use_peft: train a LoRA adapter instead of all weights
         merge_adapter: fold the adapter that model names into its base, and train a new one
         lora_r: rank (default: 16)
@@ -852,7 +852,7 @@ def orpo(
         source_weights: each source's share of the rows that are drawn
         weight_by: a column whose values get shares instead, such as lang
         weights: those shares, as in {"en": 1, "de": 3} (default: equal)
-        shuffle_by: conversation keeps a conversation's rows in one step, which reads their common turns once [row, conversation] (default: row)
+        shuffle_by: conversation keeps a conversation's rows together, so that a step reads their turns once [row, conversation] (default: row)
         use_peft: train a LoRA adapter instead of all weights
         merge_adapter: fold the adapter that model names into its base, and train a new one
         lora_r: rank (default: 16)
@@ -1013,7 +1013,7 @@ def kto(
         source_weights: each source's share of the rows that are drawn
         weight_by: a column whose values get shares instead, such as lang
         weights: those shares, as in {"en": 1, "de": 3} (default: equal)
-        shuffle_by: conversation keeps a conversation's rows in one step, which reads their common turns once [row, conversation] (default: row)
+        shuffle_by: conversation keeps a conversation's rows together, so that a step reads their turns once [row, conversation] (default: row)
         use_peft: train a LoRA adapter instead of all weights
         merge_adapter: fold the adapter that model names into its base, and train a new one
         lora_r: rank (default: 16)
@@ -1179,7 +1179,7 @@ def ppo(
         source_weights: each source's share of the rows that are drawn
         weight_by: a column whose values get shares instead, such as lang
         weights: those shares, as in {"en": 1, "de": 3} (default: equal)
-        shuffle_by: conversation keeps a conversation's rows in one step, which reads their common turns once [row, conversation] (default: row)
+        shuffle_by: conversation keeps a conversation's rows together, so that a step reads their turns once [row, conversation] (default: row)
         use_peft: train a LoRA adapter instead of all weights
         merge_adapter: fold the adapter that model names into its base, and train a new one
         lora_r: rank (default: 16)
@@ -1363,7 +1363,7 @@ def grpo(
         source_weights: each source's share of the rows that are drawn
         weight_by: a column whose values get shares instead, such as lang
         weights: those shares, as in {"en": 1, "de": 3} (default: equal)
-        shuffle_by: conversation keeps a conversation's rows in one step, which reads their common turns once [row, conversation] (default: row)
+        shuffle_by: conversation keeps a conversation's rows together, so that a step reads their turns once [row, conversation] (default: row)
         use_peft: train a LoRA adapter instead of all weights
         merge_adapter: fold the adapter that model names into its base, and train a new one
         lora_r: rank (default: 16)
@@ -1542,7 +1542,7 @@ def train(
         source_weights: each source's share of the rows that are drawn
         weight_by: a column whose values get shares instead, such as lang
         weights: those shares, as in {"en": 1, "de": 3} (default: equal)
-        shuffle_by: conversation keeps a conversation's rows in one step, which reads their common turns once [row, conversation] (default: row)
+        shuffle_by: conversation keeps a conversation's rows together, so that a step reads their turns once [row, conversation] (default: row)
         use_peft: train a LoRA adapter instead of all weights
         merge_adapter: fold the adapter that model names into its base, and train a new one
         lora_r: rank (default: 16)
