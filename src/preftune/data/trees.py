@@ -100,7 +100,7 @@ def shared_length(paths: Sequence[Tokens]) -> int:
     return min(common_length(paths[0].ids, path.ids) for path in paths)
 
 
-def common_length(ids: Ids, other: Ids) -> int:
+def common_length(ids: NDArray[np.integer], other: NDArray[np.integer]) -> int:
     same = ids[: len(other)] == other[: len(ids)]
     return len(same) if same.all() else int(same.argmin())
 

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from preftune.data.trees import common_length
 from preftune.models.fast.packing import Indices
 from preftune.tensors import to_device
 
@@ -42,11 +43,8 @@ class SharedCache:
         self._masks: dict[int | None, Tensor] = {}
         lengths = np.array([len(path) for path in paths])
         places = np.stack([np.pad(path, (0, lengths.max() - len(path)), "edge") for path in paths])
-        alike = (places == places[0]).all(0)[: lengths.min()]
-        self._common = len(alike) if alike.all() else int(alike.argmin())
-        common, rest = (
-            to_device(own, device) for own in (places[:1, : self._common], places[:, self._common :])
-        )
+        shared = min(common_length(paths[0], path) for path in paths)
+        common, rest = to_device(places[:1, :shared], device), to_device(places[:, shared:], device)
 
         def parts(states: Tensor) -> _Parts:
             by_head = states.transpose(0, 1)

@@ -57,10 +57,6 @@ class FastScorer(Scorer):
     def _layout(self, segments: Sequence[Segment], sight: Sight) -> Layout:
         return Layout(segments, sight, self.compute.device, self.compute.dtype if self.varlen else None)
 
-    def _head_with(self, **extras: Any) -> Head:
-        layer = self.model.get_output_embeddings()
-        return Head(layer, self.compute.dtype, owns_gradients=self.owns_gradients, **extras)
-
     def _changes(self) -> Iterator[AbstractContextManager[Any]]:
         """What this family of models needs besides, while it is patched."""
         raise NotImplementedError

@@ -64,11 +64,8 @@ def pack(trees: Sequence[Tree], reading: Reading, *, share: bool = True, held: I
         if own:
             runs.append(ids[common:])
             segments.append(Segment(own, before[:common]))
-        previous, end, before = (
-            ids,
-            own.stop,
-            np.concatenate([before[:common], np.arange(own.start, own.stop)]),
-        )
+        before = np.concatenate([before[:common], np.arange(own.start, own.stop)])
+        previous, end = ids, own.stop
         places[index] = before
 
     def read(path: Tokens, own: Indices) -> Indices:

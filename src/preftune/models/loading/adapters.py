@@ -3,7 +3,7 @@
 import re
 import warnings
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from copy import deepcopy
 from typing import Any
 
@@ -121,28 +121,24 @@ def add_adapter(
 
     linear = [name for module, name in names.items() if _is_linear(module)]
     has_default = model.config.model_type in TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING
-    parameters = getattr(config, "target_parameters", None) or []
+    parameters, unused = getattr(config, "target_parameters", None), towers(model)
     if config.target_modules == "all-linear" or not (config.target_modules or parameters or has_default):
         if getattr(config, "layers_to_transform", None) is not None:  # PEFT would not apply it to full names
             raise PreftuneError("--peft_config has layers_to_transform.", "Name its target_modules too.")
         # Named from within the language model, they fit it with its towers and without.
         stack = f"{names[language_model(model)]}."
         config.target_modules = {
-            name.removeprefix(stack)
-            for name in linear
-            if not is_within(name, [*heads, *whole, *towers(model)])
+            name.removeprefix(stack) for name in linear if not is_within(name, [*heads, *whole, *unused])
         }
     _check_experts(model, config, named_targets, f"{option}target_parameters")
     _existing(model, named_targets, f"{option}target_modules")
     for suffix in named_targets:
-        if all(
-            is_within(name, towers(model)) for name in names.values() if f".{name}".endswith(f".{suffix}")
-        ):
+        if all(is_within(name, unused) for name in _ending_in(suffix, names.values())):
             say(
                 "warning",
                 f"{suffix} is only in a tower that text does not pass through, so it is not adapted",
             )
-    if (unused := towers(model)) and hasattr(config, "exclude_modules"):
+    if unused and hasattr(config, "exclude_modules"):
         config.exclude_modules = _excluding(unused, config.exclude_modules)
 
     task = "SEQ_CLS" if role == "reward" else "SEQ_2_SEQ_LM" if seq2seq else "CAUSAL_LM"
@@ -180,27 +176,27 @@ def _check_experts(model: nn.Module, config: Any, named_targets: list[str], flag
     wanted = getattr(config, "target_parameters", None) or []
     experts = " ".join(sorted({".".join(name.split(".")[-2:]) for name in expert_weights(model)}))
     for suffix in wanted:
-        if not any(f".{name}".endswith(f".{suffix}") for name, _ in model.named_parameters()):
+        if not _ending_in(suffix, dict(model.named_parameters())):
             raise PreftuneError(
                 f"{flag} names {suffix}, which the model does not have.",
                 f"Its experts are {experts}." if experts else "Remove it: the model has no experts.",
             )
     if wanted and (config.lora_dropout or config.use_dora):
         raise PreftuneError(f"PEFT has neither dropout nor DoRA for {flag}.", "Remove one or the other.")
-    modules = {name.rpartition(".")[2] for name, _ in model.named_modules()}
-    if experts and (
-        lacking := [
-            name
-            for name in named_targets
-            if name.endswith("_proj") and name not in modules and "." not in name
-        ]
-    ):
+    modules = dict(model.named_modules())
+    projections = [name for name in named_targets if name.endswith("_proj") and "." not in name]
+    if experts and (lacking := [name for name in projections if not _ending_in(name, modules)]):
         raise PreftuneError(
             f"the model has no layer {lacking[0]} to adapt.",
             f"If you mean its experts, give {flag} {experts}.",
         )
     if experts and not wanted:
         say("note", f"the experts are not adapted; for that, add {flag} {experts}")
+
+
+def _ending_in(suffix: str, names: Iterable[str]) -> list[str]:
+    """As PEFT matches a name: by whole parts."""
+    return [name for name in names if f".{name}".endswith(f".{suffix}")]
 
 
 def _is_linear(module: nn.Module) -> bool:
@@ -216,7 +212,7 @@ def _existing(model: nn.Module, wanted: list[str], flag: str) -> list[str]:
     """PEFT ignores a name that matches nothing, as long as another one matches."""
     names = [name for name, _ in model.named_modules()]
     for suffix in wanted:
-        if not any(f".{name}".endswith(f".{suffix}") for name in names):
+        if not _ending_in(suffix, names):
             layers = {
                 name.rpartition(".")[2] for name, m in model.named_modules() if list(m.parameters(False))
             }

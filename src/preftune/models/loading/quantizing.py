@@ -29,19 +29,21 @@ def quantization_of(info: ModelInfo, options: ModelOptions) -> Quantization | No
     else:
         declined = False in (options.load_in_4bit, options.load_in_8bit)
         chosen = info.record.quantization if info.record and not declined and info.live is None else None
-    bits = 8 if chosen == "int8" else 4
-    if chosen and (stored := info.stored_quantization) and not stored.get(f"load_in_{bits}bit"):
+    bits, method = 8 if chosen == "int8" else 4, stored_method(info)
+    if chosen and method and not info.stored_quantization.get(f"load_in_{bits}bit"):
         raise PreftuneError(
-            f"{info.weights[0]} comes quantised ({stored_method(info)}), and cannot be quantised again.",
+            f"{info.weights[0]} comes quantised ({method}), and cannot be quantised again.",
             f"Remove --load_in_{bits}bit, or give --model its unquantised release.",
         )
-    if chosen or stored_method(info) == "bitsandbytes":
+    if chosen or method == "bitsandbytes":
         require_package(
             "bitsandbytes", f"loading {info.name} " + (f"in {bits} bits" if chosen else "quantised")
         )
-    if stored_method(info) and info.live is None and (options.load_in_4bit or options.load_in_8bit):
+    if not method or info.live is not None:
+        return chosen
+    if options.load_in_4bit or options.load_in_8bit:
         say("note", f"{info.weights[0]} comes quantised, and is loaded with its own settings")
-    return None if stored_method(info) and info.live is None else chosen
+    return None
 
 
 def stored_method(info: ModelInfo) -> str | None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, field
 from itertools import groupby
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -37,11 +36,10 @@ class _Row(NamedTuple):
 _Rows = list[_Row]
 
 
-@dataclass
-class _Series:
+class _Series(NamedTuple):
     """Micro-batches, and a prefix that is read once for all of them."""
 
-    micro_batches: list[_Rows] = field(default_factory=list)
+    micro_batches: list[_Rows]
     held: Ids | None = None
 
 

@@ -10,7 +10,7 @@ from transformers.modeling_outputs import BaseModelOutput
 
 from preftune.data.trees import Ids, Tokens, Tree
 from preftune.models.fast.families import logit_changes
-from preftune.models.fast.head import Head, token_log_probs
+from preftune.models.fast.head import token_log_probs
 from preftune.models.fast.packing import Indices
 from preftune.models.parts import body_of
 from preftune.models.patches import head_inputs
@@ -113,12 +113,7 @@ class ChunkedHeadScorer(PlainScorer):
         paths, model = [path for tree in trees for path in tree.paths()], self.model
         places, targets = self._scored_places(paths)
         states = body_of(model)(**self._inputs([path.ids for path in paths]))[0][places]
-        head = Head(
-            model.get_output_embeddings(),
-            self.compute.dtype,
-            owns_gradients=self.owns_gradients,
-            **logit_changes(model.config),
-        )
+        head = self._head_with(**logit_changes(model.config))
         return head.log_probs(states, targets, self.temperature), states
 
 

@@ -13,6 +13,7 @@ from preftune.data.trees import Ids, Item, Tree
 from preftune.errors import NotFinite
 from preftune.kinds import Role
 from preftune.models.devices import Compute
+from preftune.models.fast.head import Head
 from preftune.models.fast.packing import Indices
 from preftune.models.precision import uncast_adapter_inputs
 from preftune.models.routing import experts_per_token, load_balancing_loss, router_logits
@@ -165,6 +166,10 @@ class Scorer(nn.Module):
 
     def tensor(self, values: Any) -> Tensor:
         return to_device(values, self.compute.device, torch.long)
+
+    def _head_with(self, **extras: Any) -> Head:
+        layer = self.model.get_output_embeddings()
+        return Head(layer, self.compute.dtype, owns_gradients=self.owns_gradients, **extras)
 
 
 def retry_on_oom(attempt: Callable[[], T], trees: Sequence[Tree], scorer: Scorer) -> T:
