@@ -2,14 +2,18 @@ from collections import Counter
 from functools import partial
 
 import numpy as np
+import peft
 import pytest
 import torch
 import transformers
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 
 import preftune
 from preftune.data.trees import Tokens, Tree
 from preftune.generation.generator import Request, SamplingParams
 from preftune.generation.local_sampler import LocalSampler
+from preftune.generation.shared_decoding import SharedDecoding
 from preftune.models.devices import Compute
 from tests.support import oracle, tiny
 from tests.support.reinforcement import PROMPTS, ROWS, completion_terms, lead_of
@@ -99,6 +103,92 @@ def test_a_shared_cache_gives_the_completions_of_the_models_own(model_of, family
     for ours, theirs in zip(*found, strict=True):
         assert ours.ids == theirs.ids
         assert ours.sampler_outputs.log_probs == pytest.approx(theirs.sampler_outputs.log_probs, abs=1e-4)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("samples", [1, 2])
+@pytest.mark.parametrize("system", ["", "Be brief and kind. "], ids=["apart", "with a system prompt"])
+@pytest.mark.parametrize("family", ["gpt2", "mistral", "gpt_oss"])
+def test_waiting_rows_take_the_place_of_finished_ones(model_of, monkeypatch, family, system, samples, device):
+    refilled, refill = [], SharedDecoding.refill
+    monkeypatch.setattr(SharedDecoding, "refill", lambda own: refilled.append(refill(own)) or refilled[-1])
+    settings, found = {"ends": list(range(1, 400, 9)), "tokens": 12, "device": device}, []
+    for caching in ("shared", "in pieces"):
+        sampler, tokenizer, generate = sampler_of(model_of(family), family, caching=caching, **settings)
+        requests = [
+            request(sampler, tokenizer, system + prompt, 20 - row % 7, [(row, n) for n in range(samples)])
+            for row, prompt in enumerate([*PROMPTS * 4, "", "Hi there"][: None if system else 20])
+        ]
+        found.append([generated for group in generate(requests) for generated in group])
+    assert sum(refilled) > 4
+    for ours, theirs in zip(*found, strict=True):
+        assert ours.ids == theirs.ids
+        assert ours.sampler_outputs.log_probs == pytest.approx(theirs.sampler_outputs.log_probs, abs=1e-4)
+
+
+def test_a_long_completion_does_not_hold_up_the_waiting_rows(model_of):
+    """Four rows fit at once, and every fourth is long. In batches, that takes 4 × 40 passes."""
+    sampler, tokenizer, generate = sampler_of(
+        model_of("llama"), "llama", ends=[10**6], tokens=12, caching="shared"
+    )
+    system, read = "Be brief. ", []
+    sampler.model.get_input_embeddings().register_forward_hook(lambda _, ids, __: read.append(ids[0].numel()))
+    budgets = [40, 2, 2, 2] * 4
+    generate(
+        [request(sampler, tokenizer, system + chr(65 + n), most, [(n,)]) for n, most in enumerate(budgets)]
+    )
+    assert len(read) < 70
+    assert sum(read) < 2 * len(tokenizer(system)["input_ids"]) + sum(budgets)  # no refill rereads it
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_each_token_launches_the_same_kernels_while_rows_end(model_of):
+    sampler, tokenizer, generate = sampler_of(
+        model_of("llama"), "llama", ends=[10**6], device="cuda", caching="shared"
+    )
+    passes = []
+
+    class Recorded(TorchDispatchMode):
+        def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+            passes[-1].append((operation, tree_map_only(torch.Tensor, torch.Tensor.size, args)))
+            return operation(*args, **kwargs or {})
+
+    def forward(*args, own=sampler.model.model.forward, **kwargs):
+        passes.append([])
+        with Recorded():
+            return own(*args, **kwargs)
+
+    sampler.model.model.forward = forward
+    generate(
+        [request(sampler, tokenizer, p, b, [(0,)]) for p, b in zip(PROMPTS, [12, 3, 12, 7, 12], strict=True)]
+    )
+    assert len(passes) == 12
+    assert all(own == passes[1] for own in passes[2:])
+
+
+@pytest.mark.parametrize(
+    ("family", "config", "merged"),
+    [
+        ("llama", {"target_modules": "all-linear"}, True),
+        ("gpt2", {"target_modules": ["c_attn"], "fan_in_fan_out": True}, True),
+        ("gpt2", {"target_modules": ["lm_head"]}, False),
+        ("llama", {"target_modules": ["q_proj"], "use_dora": True}, False),
+    ],
+    ids=["linear", "conv1d", "tied head", "dora"],
+)
+@pytest.mark.filterwarnings("ignore:.*tie_word_embeddings")
+def test_a_long_rollout_merges_lora_and_leaves_the_weights_as_they_were(model_of, family, config, merged):
+    sampler, tokenizer, generate = sampler_of(model_of(family), family, ends=[10**6], caching="shared")
+    model, calls = sampler.model, []
+    peft.inject_adapter_in_model(peft.LoraConfig(init_lora_weights=False, **config), model)
+    down = next(module for name, module in model.named_modules() if name.endswith("lora_A.default"))
+    down.register_forward_hook(lambda *_: calls.append(1))
+    before = {name: weight.clone() for name, weight in model.state_dict().items()}
+    ((generated,),) = generate([request(sampler, tokenizer, "Hi", 16, [(0,)])])
+    assert bool(calls) != merged
+    assert all(weight.equal(before[name]) for name, weight in model.state_dict().items())
+    expected, _ = completion_terms(model, tokenizer, "Hi", generated.ids, temperature=1)
+    assert generated.sampler_outputs.log_probs == pytest.approx(expected.tolist(), abs=1e-4)
 
 
 @pytest.mark.parametrize("budget", [1024, 4], ids=["roomy", "beyond the cache"])

@@ -88,6 +88,10 @@ class Decoding:
             self._mask = torch.cat([self._mask, self._mask[:, -1:]], dim=1)
         self._read_up_to(self._ids.shape[1])
 
+    def refill(self) -> int:
+        """A model's own cache takes no new rows."""
+        return 0
+
     def _encode(self) -> Tensor:
         encoder = self._model.get_encoder()
         rows = max(1, self._compute.max_batch_tokens // self._ids.shape[1])

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import chain, groupby
+from itertools import chain, count, groupby
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from preftune.console import say
 from preftune.data.trees import Tree, common_length
 from preftune.generation.decoding import Caching, Decoding, beam_search
 from preftune.generation.generator import Generated, Request, SamplerOutputs, SamplingParams, Seed
+from preftune.generation.merged_lora import merged_lora
 from preftune.generation.shared_decoding import CACHED_ATTENTION, SharedDecoding
 from preftune.models.budget import MICRO_BATCHES_IN_THE_CACHE
 from preftune.models.devices import Compute
@@ -45,6 +46,7 @@ class LocalSampler:
     watch: Callable[[list[int]], None] | None = None
     """For streaming: gets the first completion's tokens so far, after each."""
 
+    @torch.no_grad()
     def generate(self, requests: Sequence[Request], params: SamplingParams) -> list[list[Generated]]:
         """Each process generates its share, in batches that fit its memory, and all get all completions."""
         distributed, search = (
@@ -57,7 +59,8 @@ class LocalSampler:
         own = [requests[index] for index in shares[distributed.rank]]
 
         def attempt() -> list[list[Generated]]:
-            with weights_cast_once(self.model, self.compute):
+            steps = max(request.max_new_tokens for request in own)
+            with weights_cast_once(self.model, self.compute), merged_lora(self.model, self.compute, steps):
                 return search(own, params)
 
         generated = self.compute.retry_on_oom(attempt, least=1) if own else []
@@ -69,10 +72,11 @@ class LocalSampler:
         completions: list[list[Generated]] = [[] for _ in requests]
         cached, rows = self.caching != "none", [requests[index] for index, _ in slots]
         with self._patched():
-            for batch in _batches(rows, self.compute, shared=self.caching == "shared"):
+            for batch, at_once in _batches(rows, self.compute, shared=self.caching == "shared"):
                 for _, group in groupby((slots[i] for i in batch), key=lambda slot: cached or slot[0]):
                     indices, seeds = zip(*group, strict=True)
-                    generated = self._sample_batch([requests[index] for index in indices], seeds, params)
+                    own = [requests[index] for index in indices]
+                    generated = self._sample_batch(own, seeds, params, min(at_once, len(own)))
                     for index, completion in zip(indices, generated, strict=True):
                         completions[index].append(completion)
         return completions
@@ -86,13 +90,13 @@ class LocalSampler:
         with torch.no_grad(), layers, attention:
             yield
 
-    def _begin(self, prompts: list[Tree], max_new_tokens: int) -> Decoding | SharedDecoding:
+    def _begin(self, prompts: list[Tree], max_new_tokens: int, at_once: int) -> Decoding | SharedDecoding:
         if self.caching == "shared":
-            return SharedDecoding(self.model, prompts, self.compute, max_new_tokens, self.value_head)
+            return SharedDecoding(self.model, prompts, self.compute, max_new_tokens, at_once, self.value_head)
         return Decoding(self.model, prompts, self.compute, self.caching, self.value_head)
 
     def _sample_batch(
-        self, requests: list[Request], seeds: Sequence[Seed], params: SamplingParams
+        self, requests: list[Request], seeds: Sequence[Seed], params: SamplingParams, at_once: int
     ) -> list[Generated]:
         device, budgets = self.compute.device, np.array([request.max_new_tokens for request in requests])
         uniforms = np.stack([1 - np.random.default_rng(seed).random(budgets.max()) for seed in seeds])
@@ -101,28 +105,34 @@ class LocalSampler:
         log_probs, values = torch.zeros(2, *ids.shape, device=device)
         between_looks = 1 if device.type == "cpu" or self.watch else _TOKENS_BETWEEN_WAITS
 
-        decoding = self._begin([request.prompt for request in requests], int(budgets.max()))
-        live, ended = (
-            torch.arange(len(ids), device=device),
-            torch.zeros(len(ids), dtype=torch.bool, device=device),
-        )
-        for step in range(budgets.max()):
-            tokens, drawn = _draw(decoding.logits, draws[live, step], params)
-            ids[live, step] = tokens.masked_fill(ended, -1)
-            log_probs[live, step], values[live, step] = drawn, decoding.values
-            ended |= (tokens[:, None] == ends).any(1)
+        decoding = self._begin([request.prompt for request in requests], int(budgets.max()), at_once)
+        # The rows that are running and their tokens so far, on the host and on the device.
+        begun, live = at_once, np.stack([np.arange(at_once), np.zeros(at_once, np.int64)])
+        row, place = to_device(live.copy(), device)
+        ended = torch.zeros(len(ids), dtype=torch.bool, device=device)
+        for step in count(1):
+            tokens, drawn = _draw(decoding.logits, draws[row, place], params)
+            ids[row, place] = tokens.masked_fill(ended[row], -1)
+            log_probs[row, place], values[row, place] = drawn, decoding.values
+            ended[row] |= (tokens[:, None] == ends).any(1)
+            place, live[1] = place + 1, live[1] + 1
             if self.watch:
                 self.watch([token for token in ids[0].tolist() if token >= 0])
             # A row that has ended may run on for a while, but not past its budget, where its positions end.
-            if (step + 1) % between_looks == 0 or step + 1 in budgets:
-                going = np.flatnonzero(~ended.cpu().numpy() & (budgets > step + 1))
-                if not len(going):
-                    break
-                if len(going) < len(live):
-                    decoding.keep(going)
-                    kept, budgets = to_device(going, device), budgets[going]
-                    live, ended, tokens = live[kept], ended[kept], tokens[kept]
-            decoding.append(tokens)
+            within_budget = live[1] < budgets[live[0]]
+            if step % between_looks and within_budget.all():
+                decoding.append(tokens)
+                continue
+            going = np.flatnonzero(~ended.cpu().numpy()[live[0]] & within_budget)
+            if not len(going) and begun == len(ids):
+                break
+            if len(going) < len(tokens):
+                decoding.keep(going)
+            if len(going):
+                decoding.append(tokens[to_device(going, device)])
+            new = np.arange(begun, begun := begun + decoding.refill())
+            live = np.c_[live[:, going], [new, np.zeros_like(new)]]
+            row, place = to_device(live.copy(), device)
         rows = zip((ids >= 0).sum(1).tolist(), ids.tolist(), log_probs.tolist(), values.tolist(), strict=True)
         return [
             Generated(tokens[:n], SamplerOutputs(own[:n], expected[:n])) for n, tokens, own, expected in rows
@@ -131,7 +141,7 @@ class LocalSampler:
     def two_tokens_on(self, prompts: list[Tree]) -> Tensor:
         """The next log-probabilities, once each prompt has been given its last token twice more."""
         with self._patched():
-            decoding = self._begin(prompts, 2)
+            decoding = self._begin(prompts, 2, len(prompts))
             tokens = to_device([int(prompt.prefix[-1]) for prompt in prompts], self.compute.device)
             for _ in range(2):
                 decoding.keep(np.arange(len(prompts)))
@@ -145,7 +155,7 @@ class LocalSampler:
             indices = [
                 index for index, request in enumerate(requests) if request.max_new_tokens == max_new_tokens
             ]
-            for batch in _batches([requests[index] for index in indices], self.compute, params.num_beams):
+            for batch, _ in _batches([requests[index] for index in indices], self.compute, params.num_beams):
                 prompts = [requests[indices[i]].prompt for i in batch]
                 found = beam_search(self.model, prompts, max_new_tokens, params, self.end_ids, self.compute)
                 beams.update(zip((indices[i] for i in batch), found, strict=True))
@@ -197,8 +207,11 @@ def _first_to_reach(cumulative: Tensor, levels: Tensor) -> Tensor:
 
 def _batches(
     requests: Sequence[Request], compute: Compute, rows_each: int = 1, *, shared: bool = False
-) -> Iterator[list[int]]:
-    """Indices, with prompts of similar length together. A `shared` cache has room for more rows."""
+) -> Iterator[tuple[list[int], int]]:
+    """Indices, with prompts of similar length together, and how many of them fit at once.
+
+    A `shared` cache has room for more rows, and goes on to those that wait while they fill half of a slot.
+    """
     order = sorted(range(len(requests)), key=lambda index: -requests[index].prompt.max_seq_len)
     max_new_tokens = max(request.max_new_tokens for request in requests)
     first = requests[0].prompt.prefix
@@ -214,6 +227,9 @@ def _batches(
         largest = min(alike, most_rows, (room - rest) // max_new_tokens)
         in_a_group = next((rows for rows in range(largest, 0, -1) if alike % rows == 0), 1)
         groups = min(room // (rest + in_a_group * max_new_tokens), most_rows // in_a_group)
-        size = max(1, in_a_group * groups // rows_each)
-        yield order[:size]
+        size = at_once = min(len(order), max(1, in_a_group * groups // rows_each))
+        shortest = common + (rest - in_a_group * max_new_tokens) / 2
+        while shared and size < len(order) and requests[order[size]].prompt.max_seq_len >= shortest:
+            size += in_a_group
+        yield order[:size], at_once
         del order[:size]
