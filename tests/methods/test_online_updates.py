@@ -4,13 +4,16 @@ import pytest
 import torch
 
 import preftune
+from preftune.methods.grpo import GRPO
+from preftune.training.engines.base import Engine
 from tests.support import oracle, reinforcement, tiny
 from tests.support.reinforcement import PROMPTS, completion_terms
 
 OPTIONS = {"learning_rate": 4e-3, "max_grad_norm": 0, "max_new_tokens": 6}
 
 
-def two_steps(trainer):
+def two_steps(trainer, equal=0):
+    """The first `equal` completions get the same reward."""
     torch.manual_seed(0)
     with oracle.watched_updates() as updates:
         for _ in range(2):
@@ -18,7 +21,7 @@ def two_steps(trainer):
             completions[::2] = [[*ids[:-1], trainer.tokenizer.eos_token_id] for ids in completions[::2]]
             pad = trainer.tokenizer.pad_token_id  # M2M100 gives it no position
             completions = [[token + 5 * (token == pad) for token in ids] for ids in completions]
-            rewards = torch.randn(len(completions)).tolist()
+            rewards = [0.5] * equal + torch.randn(len(completions)).tolist()[equal:]
             metrics = trainer.step(PROMPTS, completions, rewards)
     trainer.model.set_attn_implementation("eager")
     return updates, completions, rewards, metrics
@@ -68,11 +71,11 @@ def check_ppo(model, temperature=1.0, loss=None, **options):
     )
 
 
-def check_grpo(model, temperature=1.0, loss=None, **options):
+def check_grpo(model, temperature=1.0, loss=None, equal=0, **options):
     loss = {"beta": 0.3} | (loss or {})
     settings = OPTIONS | {"num_generations": 3, "num_iterations": 2, "temperature": temperature}
     trainer = preftune.GRPOTrainer(model, **settings | loss | options)
-    updates, completions, rewards, metrics = two_steps(trainer)
+    updates, completions, rewards, metrics = two_steps(trainer, equal)
 
     def terms(update):
         return [log_probs for log_probs, _ in terms_at(update, trainer, completions, temperature)]
@@ -83,6 +86,7 @@ def check_grpo(model, temperature=1.0, loss=None, **options):
     trained = [ids[-1] == trainer.tokenizer.eos_token_id or not masked for ids in completions]
     expected = reinforcement.grpo_loss(terms(updates[3]), old, reference, rewards, 3, trained, **loss)
     check_gradient(expected, updates[3], metrics)
+    return metrics
 
 
 CHECKS = pytest.mark.parametrize("check", [check_ppo, check_grpo], ids=["ppo", "grpo"])
@@ -139,3 +143,33 @@ def test_ppo_settings(model_of):
 )
 def test_grpo_variants(model_of, loss):
     check_grpo(model_of("llama"), loss=loss)
+
+
+@pytest.mark.parametrize(("beta", "backward_rows"), [(0, 9), (0.3, 15)])
+def test_groups_with_no_advantage_get_no_backward_pass_unless_the_kl_needs_it(
+    model_of, monkeypatch, tmp_path, beta, backward_rows
+):
+    rows, backward = [], Engine.backward
+    monkeypatch.setattr(
+        Engine,
+        "backward",
+        lambda own, trees, *a, **k: (
+            rows.extend(b for tree in trees for b in tree.branches) or backward(own, trees, *a, **k)
+        ),
+    )
+    metrics = check_grpo(model_of("llama"), loss={"beta": beta}, equal=6, output_dir=tmp_path)
+    assert len(rows) == 4 * backward_rows
+    monkeypatch.setattr(GRPO, "learns_from_advantages_alone", False)
+    assert check_grpo(model_of("llama"), loss={"beta": beta}, equal=6) == pytest.approx(
+        metrics, rel=1e-3, abs=1e-5
+    )
+
+
+def test_a_step_with_no_advantage_at_all_still_follows_adams_momentum(model_of):
+    trainer = preftune.GRPOTrainer(model_of("llama"), num_generations=2, beta=0, **OPTIONS)
+    weights = []
+    for rewards in ([0, 1], [1, 1]):
+        metrics = trainer.step(["Hi"], trainer.generate(["Hi"]), rewards)
+        weights.append(trainer.model.lm_head.weight.detach().clone())
+    assert metrics["grad_norm"] == 0
+    assert not torch.equal(*weights)

@@ -59,6 +59,10 @@ class GRPO(OnlineMethod):
     def completions_per_prompt(self) -> int:
         return self.num_generations
 
+    @property
+    def learns_from_advantages_alone(self) -> bool:
+        return (self.rloo or not self.beta) and not self.router_aux_loss_coef
+
     def keeps_completion(self, *, finished: bool) -> bool:
         return finished or not self.mask_truncated_completions
 

@@ -146,6 +146,11 @@ class OnlineMethod(RewardOptions, ReferenceOptions, BaseMethod):
     def keeps_completion(self, *, finished: bool) -> bool:
         return True
 
+    @property
+    def learns_from_advantages_alone(self) -> bool:
+        """Whether a completion with no advantage has no gradient."""
+        return False
+
     def compute_advantages(
         self, rollout: Rollout, rewards: torch.Tensor, groups: list[list[int]], kl_coef: float
     ) -> tuple[Rollout, dict[str, float]]:

@@ -151,9 +151,12 @@ class OnlineTrainer(Trainer):
         all_trained = all(
             s.sampler_outputs and method.keeps_completion(finished=s.completion.finished) for s in samples
         )
-        no_dropout = method.disable_dropout and not method.has_adapter_dropout
         # Before any update the policy is its reference, so one forward pass gives both anyway.
-        return one_update and all_trained and no_dropout and self.updates > 0 and not all_equal(rewards)
+        return one_update and all_trained and self._no_dropout and self.updates > 0 and not all_equal(rewards)
+
+    @property
+    def _no_dropout(self) -> bool:
+        return self.method.disable_dropout and not self.method.has_adapter_dropout
 
     def compute_rollout(self, samples: Sequence[Sample], *, from_sampler: bool = False) -> Rollout:
         """Log-probabilities and values before any update, and the reference's log-probabilities."""
@@ -189,12 +192,15 @@ class OnlineTrainer(Trainer):
         """
         losses, target_kl = MetricSums(), self.method.target_kl
         grad_norms: list[float | None] = []
-        for rows in self._mini_batches(samples, groups):
-            items = [samples[row].item for row in rows]
+        for mini_batch in self._mini_batches(samples, groups):
+            rows, idle = self._split_off_idle(mini_batch, rollout)
+            items, skipped = ([samples[row].item for row in own] for own in (rows, idle))
             recomputed: list[tuple[list[int], Rollout]] | None = (
                 [] if replace_old and not grad_norms else None
             )
-            update = self.forward_backward(items, partial(self._token_losses, rollout, rows, recomputed))
+            update = self._idle_metrics(skipped, idle, rollout, updated=bool(grad_norms))
+            compute_loss = partial(self._token_losses, rollout, rows, recomputed)
+            update.add(self.forward_backward(items, compute_loss, skipped))
             for indices, old in recomputed or []:
                 rollout.replace_old(indices, old)
             losses.add(update)
@@ -202,6 +208,26 @@ class OnlineTrainer(Trainer):
                 break
             grad_norms.append(self.optimizer_step(items))
         return losses, grad_norms
+
+    def _split_off_idle(self, rows: list[int], rollout: Rollout) -> tuple[list[int], list[int]]:
+        """The completions that need a backward pass, and the others. One stays, so that Adam still steps."""
+        if not (self.method.learns_from_advantages_alone and self._no_dropout):
+            return rows, []
+        needed = [row for row in rows if rollout.advantages[row].any()] or rows[:1]
+        return needed, sorted(set(rows).difference(needed))
+
+    def _idle_metrics(
+        self, items: Sequence[Item], rows: list[int], rollout: Rollout, *, updated: bool
+    ) -> MetricSums:
+        """They still count in the means. Until the step's first update, that takes no forward pass either."""
+        if not rows:
+            return MetricSums()
+        old = rollout.flat_tokens(rows, rollout.mask.device)
+        log_probs = old.log_probs
+        if updated:
+            padded = score_tokens(self.engine.scorer, [item.tree for item in items]).per_token
+            log_probs = padded[rollout.mask[rows, : padded.shape[1]]]
+        return MetricSums.of([self.method.token_losses(log_probs, None, old)], self.method.num_items(items))
 
     def _mini_batches(self, samples: Sequence[Sample], groups: list[list[int]]) -> Iterator[list[int]]:
         """Of even sizes. A group's completions stay side by side, to share their prompt."""

@@ -398,10 +398,17 @@ class Trainer:
         scores = score_trees(self.engine.scorer, trees, device=device)
         return scores if ref_scores is None else scores - to_device(ref_scores[:, -scores.shape[1] :], device)
 
-    def forward_backward(self, items: Sequence[Item], compute_loss: ComputeLoss) -> MetricSums:
-        """Accumulate the gradient of one update, over its micro-batches and over all processes."""
+    def forward_backward(
+        self, items: Sequence[Item], compute_loss: ComputeLoss, skipped: Sequence[Item] = ()
+    ) -> MetricSums:
+        """Accumulate the gradient of one update, over its micro-batches and over all processes.
+
+        The `skipped` rows belong to the update, but are known to have no gradient.
+        """
         method, gather = self.method, self.distributed.gather
-        attempt = partial(self._accumulate_gradients, items, compute_loss)
+        attempt = partial(
+            self._accumulate_gradients, items, compute_loss, method.num_items([*items, *skipped])
+        )
         indices, losses, router_losses, failure = retry_on_oom(
             attempt, [item.tree for item in items], self.engine.scorer
         )
@@ -428,14 +435,14 @@ class Trainer:
         return metrics
 
     def _accumulate_gradients(
-        self, items: Sequence[Item], compute_loss: ComputeLoss
+        self, items: Sequence[Item], compute_loss: ComputeLoss, in_the_update: int
     ) -> tuple[list[int], list[Losses], list[Tensor], UserCodeFailed | None]:
         """Returns this rank's indices, its losses and router losses by micro-batch, and any failure."""
         method, engine, losses = self.method, self.engine, []
         router_losses: list[Tensor] = []
         failures: list[UserCodeFailed] = []
         indices: list[int] = []
-        num_items = method.num_items(items) / self.distributed.world_size  # the engine averages over ranks
+        num_items = in_the_update / self.distributed.world_size  # the engine averages over ranks
         sequences = sum(len(item.tree.branches) for item in items) / self.distributed.world_size
 
         def scaled_loss(own: list[int], scores: Scores) -> Tensor:
