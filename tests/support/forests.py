@@ -74,7 +74,7 @@ def check_forest(model, seed, distributed, *, varlen=False):
         run_in_micro_batches(trees, scorer, backward, training=True)
     actual, expected = (
         torch.cat([own.flatten() for own in gradients])
-        for gradients in ([weight.grad for weight in model.parameters()], expected)
+        for gradients in ([weight.grad.to_dense() for weight in model.parameters()], expected)
     )
     assert (actual - expected).norm() < 1e-4 * expected.norm(), f"seed {seed}"
 

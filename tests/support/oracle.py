@@ -150,7 +150,7 @@ def watched_updates():
 
     def watch(optimizer, *_):
         parameters = [p for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
-        updates.append({p: (p.detach().clone(), p.grad.clone()) for p in parameters})
+        updates.append({p: (p.detach().clone(), p.grad.to_dense().clone()) for p in parameters})
 
     with register_optimizer_step_pre_hook(watch):
         yield updates

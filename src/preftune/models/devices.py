@@ -17,6 +17,8 @@ T = TypeVar("T")
 
 # On a CPU, larger micro-batches only outgrow the caches; a GPU needs more to be busy, if they fit.
 _MICRO_BATCH_TOKENS = {"cpu": 1024, "mps": 2048, "cuda": 16384}
+_WITH_NO_VOCABULARY_HEAD = _MICRO_BATCH_TOKENS | {"cpu": 512}
+"""To train a reward model or a judge. It is as fast, and holds half the activations."""
 
 
 @dataclass
@@ -113,7 +115,8 @@ def choose_compute(options: ModelOptions, distributed: Distributed | None = None
     if precision == "auto":
         native = kind == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
         precision = "bfloat16" if native else "float32"
-    budget = options.max_batch_tokens or _MICRO_BATCH_TOKENS[kind]
+    policy = getattr(options, "role", "policy") == "policy"
+    budget = options.max_batch_tokens or (_MICRO_BATCH_TOKENS if policy else _WITH_NO_VOCABULARY_HEAD)[kind]
     is_open = kind == "cuda" and options.max_batch_tokens is None
     # transformers takes "cuda" without an index for the first GPU, whichever is this process's.
     device = torch.device(kind, torch.cuda.current_device()) if kind == "cuda" else torch.device(kind)

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from preftune.config.training import OptimizerOptions, TrainOptions
 from preftune.data.trees import Tree
 from preftune.models.scoring.scorer import Scorer, Scores
+from preftune.training.engines.sparse_adam import MOST_SPARSE, step_sparse_tables
 
 OptimizerState = dict[str, dict[str, Any]]
 """The optimizer's state under each parameter's name: whole, and the same whatever the engine."""
@@ -38,6 +39,12 @@ class Engine:
             warnings.filterwarnings("ignore", ".*broadcast_buffers")  # accelerate passes it in any case
             self._wrapped = self._accelerator.prepare_model(self.scorer)
         self.scorer.owns_gradients = self._wrapped is self.scorer
+        if self._steps_sparsely:
+            self.optimizer.register_step_pre_hook(step_sparse_tables)
+
+    @property
+    def _steps_sparsely(self) -> bool:
+        return isinstance(self.optimizer, torch.optim.AdamW)
 
     @cached_property
     def _trained(self) -> dict[str, nn.Parameter]:
@@ -48,11 +55,15 @@ class Engine:
     ) -> None:
         with nullcontext() if sync_gradients else self._accelerator.no_sync(self._wrapped):
             self.scaler.scale(loss_fn(self._wrapped(trees))).backward()
-        # An embedding's gradient stays sparse between micro-batches, while that saves memory.
+        self._coalesce_gradients()
+
+    def _coalesce_gradients(self) -> None:
+        """An embedding's gradient stays sparse while that saves memory."""
         for parameter in self._trained.values():
-            grad = parameter.grad
-            if grad is not None and grad.is_sparse and (sync_gradients or 4 * grad._nnz() > len(parameter)):
-                parameter.grad = grad.to_dense()
+            if parameter.grad is not None and parameter.grad.is_sparse:
+                grad = parameter.grad.coalesce()
+                saves = grad._nnz() <= MOST_SPARSE * len(parameter) and self._steps_sparsely
+                parameter.grad = grad if saves else grad.to_dense()
 
     def zero_grad(self) -> None:
         self.optimizer.zero_grad()
@@ -60,8 +71,11 @@ class Engine:
     def step(self, lr: float) -> float:
         """Unscale, clip and step. Returns the norm before clipping; if it is not finite, nothing steps."""
         self._set_lr(lr)
+        self._coalesce_gradients()  # a held prefix adds its own after the last micro-batch
         self.scaler.unscale_(self.optimizer)
-        total = nn.utils.clip_grad_norm_(self._trained.values(), self._options.max_grad_norm or math.inf)
+        grads = [own.grad for own in self._trained.values() if own.grad is not None]
+        total = nn.utils.get_total_norm([grad._values() if grad.is_sparse else grad for grad in grads])
+        nn.utils.clip_grads_with_norm_(self._trained.values(), self._options.max_grad_norm or math.inf, total)
         norm = float(self._full_tensor(total))
         if math.isfinite(norm):
             self.scaler.step(self.optimizer)
@@ -100,7 +114,7 @@ class Engine:
             group["lr"] = lr
 
     def _full_tensor(self, tensor: Tensor) -> Tensor:
-        return tensor
+        return tensor.to_dense()
 
     def _placed(self, key: str, value: Tensor, parameter: nn.Parameter) -> Tensor:
         optimizer: Any = self.optimizer
