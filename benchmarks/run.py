@@ -1,12 +1,14 @@
 """Time preftune and its peer on a CPU, on the same rows: python -m benchmarks.run [JOB[=FILE] …]"""
 
 import argparse
+import os
 import sys
 import tempfile
 from functools import partial
 from pathlib import Path
 
 from benchmarks import rows as data
+from benchmarks import sampling
 from benchmarks.jobs import JOBS, Job
 from benchmarks.sides import AS_WE_ALLOCATE, HERE, Failed, peer_python, perform, table
 
@@ -80,32 +82,42 @@ def difference(ours: list[list], theirs: list[list]) -> str:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("jobs", nargs="*", metavar="JOB[=FILE]", help=f"of {', '.join(JOBS)} (default: all)")
+    parser, names = argparse.ArgumentParser(description=__doc__), [*JOBS, "sampling"]
+    parser.add_argument("jobs", nargs="*", metavar="JOB[=FILE]", help=f"of {', '.join(names)} (default: all)")
     parser.add_argument("--data", type=Path, help="a folder of JOB.jsonl (default: random words, as many)")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--usual_repeats", type=int, default=1, help="of the usual peer, which is slow")
     parser.add_argument("--threads", default="2")
     parser.add_argument("--peer_env", type=Path, default=HERE.parent / ".venv-peer")
+    parser.add_argument(
+        "--vllm_python", type=Path, default=os.environ.get("VLLM_PYTHON"), help="for sampling"
+    )
+    parser.add_argument("--enforce_eager", action="store_true", help="for vLLM, which otherwise compiles")
     arguments = parser.parse_args()
     if arguments.repeats < 1:
         parser.error("--repeats must be at least 1")
     jobs = []
-    for name, _, file in (job.partition("=") for job in arguments.jobs or JOBS):
-        if name not in JOBS:
-            parser.error(f"there is no job {name}: choose from {', '.join(JOBS)}")
+    for name, _, file in (job.partition("=") for job in arguments.jobs or names):
+        if name not in names:
+            parser.error(f"there is no job {name}: choose from {', '.join(names)}")
+        owner = "system" if name == "sampling" else name
         path = (
-            Path(file) if file else arguments.data and arguments.data / f"{JOBS[name].rows_of or name}.jsonl"
+            Path(file)
+            if file
+            else arguments.data and arguments.data / f"{JOBS[owner].rows_of or owner}.jsonl"
         )
         if path and not path.is_file():
             parser.error(f"{path} does not exist")
-        jobs.append((name, rows_for(name, path)))
+        jobs.append((name, rows_for(owner, path)))
 
     lines, failures = [], []
     for name, rows in jobs:
         try:
             with tempfile.TemporaryDirectory() as scratch:
-                lines.append(measure(name, rows, arguments, scratch))
+                sampled = name == "sampling"
+                lines.append(
+                    sampling.measure(rows, arguments) if sampled else measure(name, rows, arguments, scratch)
+                )
             print(" | ".join(lines[-1]), file=sys.stderr)
         except Failed as failure:
             print(f"{name} failed: {failure}", file=sys.stderr)
