@@ -30,11 +30,17 @@ class LeftOut(Exception):
 
 
 class UserCodeFailed(PreftuneError):
-    """A loss or a callback failed. The weights are unharmed, so the run can resume once it is mended."""
+    """A loss, a callback or an environment failed. The weights are unharmed, so the run can resume."""
 
 
 class RewardFailed(UserCodeFailed):
     """A reward could not be given. The policy is unharmed."""
+
+
+class ServerFailed(PreftuneError):
+    """The server that samples is gone, or runs other weights. The policy is unharmed."""
+
+    exit_code = 1
 
 
 class NotFinite(PreftuneError):

@@ -123,6 +123,7 @@ ONLINE_STATE: Keys = {
     "rewards_seen": "normalizer",
     "watch": "monitor",
     "first_replies": "initial_completions",
+    "first_episodes": "initial_episodes",
     "first_rewards": "initial_rewards",
     "noted": "reward_notes",
     "scorers": "scorers",

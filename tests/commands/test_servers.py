@@ -3,10 +3,7 @@
 import json
 import os
 import shutil
-import socket
 import subprocess
-import time
-from contextlib import contextmanager, suppress
 
 import httpx
 import pytest
@@ -14,6 +11,7 @@ import pytest
 import preftune
 from preftune.commands.exporting import CHECK_PROMPTS
 from tests.support import tiny
+from tests.support.servers import VLLM_ON_A_CPU, python_with, running
 
 pytestmark = pytest.mark.servers
 
@@ -37,10 +35,6 @@ ROWS = [{"messages": tiny.turns(question, f"Gladly: it is {answer}.")} for quest
 def needs(*programs):
     if missing := [name for name in programs if not shutil.which(name, os.R_OK)]:
         pytest.skip(f"needs {missing[0]} on the PATH")
-
-
-def python_with(variable):
-    return os.environ.get(variable) or pytest.skip(f"needs {variable}")
 
 
 def with_new_tokens(folder):
@@ -70,29 +64,6 @@ def trained(request, tmp_path_factory):
     ours = [policy.generate(prompt, max_new_tokens=64) for prompt in CHECK_PROMPTS]
     assert all(completion.finished and completion.startswith("Gladly") for completion in ours), ours
     return run, folder / "merged", ours
-
-
-@contextmanager
-def running(start, probe):
-    """`start` takes a free port, and returns the command and its variables."""
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    command, variables = start(port)
-    with subprocess.Popen(command, env=os.environ | variables) as server:
-        try:
-            deadline, url = time.monotonic() + 600, f"http://127.0.0.1:{port}"
-            while not answers(url + probe):
-                assert server.poll() is None
-                assert time.monotonic() < deadline
-                time.sleep(0.5)
-            yield url
-        finally:
-            server.terminate()
-
-
-def answers(url):
-    with suppress(httpx.TransportError):
-        return httpx.get(url, trust_env=False).is_success
 
 
 def agreeing(url, model, ours):
@@ -147,8 +118,6 @@ def test_llama_server(trained):
 
 def test_vllm(trained):
     python, (run, merged, ours) = python_with("VLLM_PYTHON"), trained
-    variables = {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
-    variables |= {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
     common = [python, "-m", "vllm.entrypoints.openai.api_server", "--host", "127.0.0.1", "--dtype", "float32"]
     common += ["--enforce-eager", "--max-model-len", "256"]
     ways = {"merged": ["--model", merged, "--served-model-name", "merged"]}
@@ -156,7 +125,7 @@ def test_vllm(trained):
         ways["adapter"] = ["--model", INSTRUCT, "--enable-lora", "--lora-modules", f"adapter={run}"]
     for name, flags in ways.items():
         with running(
-            lambda port, flags=flags: ([*common, *flags, "--port", str(port)], variables), "/health"
+            lambda port, flags=flags: ([*common, *flags, "--port", str(port)], VLLM_ON_A_CPU), "/health"
         ) as url:
             assert agreeing(url, name, ours) >= 9
 

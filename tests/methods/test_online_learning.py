@@ -38,6 +38,13 @@ def test_a_toy_reward_is_learnt(train, model_of, family, use_peft, command, opti
     assert fmean(row["reward"] for row in saved) == pytest.approx(after["reward"], abs=0.1)
 
 
+def test_online_dpo_learns_a_toy_reward(train, model_of):
+    settings = {"batch_size": 60, "learning_rate": 1e-2, "reward_function": vowels}
+    run = train("online_dpo", model_of("llama"), ROWS * 40, **SETTINGS | settings)
+    before, after = (run.summary["eval"][when] for when in ("before", "after"))
+    assert after["reward_interval"][0] > before["reward_interval"][1]
+
+
 def test_a_reward_model_with_another_tokenizer_drives_ppo(train, model_of):
     # On fewer pairs the reward model has flaws, and whether PPO finds them turns on rounding.
     texts = preftune.generate(model=model_of("llama"), data=ROWS, num_samples=400, max_new_tokens=6)

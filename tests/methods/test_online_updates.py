@@ -6,8 +6,9 @@ import torch
 import preftune
 from preftune.methods.grpo import GRPO
 from preftune.training.engines.base import Engine
+from preftune.training.online_trainer import OnlineTrainer
 from tests.support import oracle, reinforcement, tiny
-from tests.support.reinforcement import PROMPTS, completion_terms
+from tests.support.reinforcement import PROMPTS, ROWS, completion_terms
 
 OPTIONS = {"learning_rate": 4e-3, "max_grad_norm": 0, "max_new_tokens": 6}
 
@@ -138,11 +139,16 @@ def test_ppo_settings(model_of):
         {"scale_rewards": "batch"},
         {"scale_rewards": "none", "epsilon_high": 0.05},
         {"mask_truncated_completions": True},
+        {"loss_type": "grpo"},
+        {"loss_type": "dr_grpo", "scale_rewards": "none", "max_new_tokens": 7},
+        {"loss_type": "cispo", "epsilon_high": 1.1},
+        {"loss_type": "grpo", "importance_sampling_level": "sequence", "epsilon_high": 0.05},
+        {"loss_type": "cispo", "importance_sampling_level": "sequence", "epsilon_high": 1.05},
     ],
     ids=str,
 )
 def test_grpo_variants(model_of, loss):
-    check_grpo(model_of("llama"), loss=loss)
+    check_grpo(model_of("llama"), loss=loss, max_batch_tokens=60)
 
 
 @pytest.mark.parametrize(("beta", "backward_rows"), [(0, 9), (0.3, 15)])
@@ -173,3 +179,95 @@ def test_a_step_with_no_advantage_at_all_still_follows_adams_momentum(model_of):
         weights.append(trainer.model.lm_head.weight.detach().clone())
     assert metrics["grad_norm"] == 0
     assert not torch.equal(*weights)
+
+
+@pytest.fixture
+def trained_on(monkeypatch):
+    """Each step's samples and their rewards."""
+    steps, train_on = [], OnlineTrainer.train_on
+
+    def watched(trainer, samples, rewards, **options):
+        steps.append((samples, rewards.totals))
+        return train_on(trainer, samples, rewards, **options)
+
+    monkeypatch.setattr(OnlineTrainer, "train_on", watched)
+    return steps
+
+
+@pytest.mark.parametrize("budget", [1, 1024])
+def test_online_dpo_has_dpos_loss_and_gradient_and_a_tie_has_none(train, model_of, trained_on, budget):
+    def first_tied(completions):
+        return [0, 0, *map(len, completions[2:])]
+
+    with oracle.watched_updates() as updates:
+        settings = {"reward_function": first_tied, "max_steps": 2, "beta": 0.5, "max_batch_tokens": budget}
+        run = train("online_dpo", model_of("llama"), ROWS, **OPTIONS | settings)
+    samples, rewards = trained_on[1]
+
+    def totals(update):
+        oracle.rewind(update)
+        terms = (
+            completion_terms(run.model, run.tokenizer, s.example.prompt, s.completion.ids) for s in samples
+        )
+        return torch.stack([log_probs.sum() for log_probs, _ in terms])
+
+    reference = totals(updates[0]).detach()
+    ratios, loss = totals(updates[1]) - reference, 0
+    for first in range(0, len(samples), 2):
+        rejected, chosen = sorted((first, first + 1), key=rewards.__getitem__)
+        if rewards[chosen] != rewards[rejected]:
+            loss -= torch.log(torch.sigmoid(0.5 * (ratios[chosen] - ratios[rejected]))) / 5
+    assert oracle.metrics(run)[1]["loss"] == pytest.approx(loss.item(), rel=1e-4)
+    assert oracle.gradient_error(run.model, loss, updates[1])[0] < 2e-4
+
+
+def test_dynamic_sampling_trains_on_varied_groups_and_logs_a_fair_reward(train, model_of, trained_on):
+    def only_odd_rows_vary(completions, number):
+        return [place % 2 * (own % 2) for place, own in enumerate(number)]
+
+    rows = [{"prompt": f"Row {number}", "number": number} for number in range(40)]
+    settings = {"reward_function": only_odd_rows_vary, "num_generations": 2, "batch_size": 6, "max_steps": 2}
+    plain = train("grpo", model_of("llama"), rows, **OPTIONS | settings)
+    trained_on.clear()
+    run = train(
+        "grpo", model_of("llama"), rows, dynamic_sampling=True, max_sampling_rounds=6, **OPTIONS | settings
+    )
+    for samples, rewards in trained_on:
+        numbers = {sample.example.row.values["number"] for sample in samples}
+        assert (len(numbers), {number % 2 for number in numbers}, rewards) == (6, {1}, [0, 1] * 6)
+    for ours, theirs in zip(oracle.metrics(run), oracle.metrics(plain), strict=True):
+        assert (ours["reward"], ours["equal_groups"]) == (theirs["reward"], theirs["equal_groups"])
+        assert ours["equal_groups"] > 0
+
+
+def test_the_overlong_penalty_grows_to_1_at_the_budget(model_of, tmp_path):
+    completions, found = [[9] * length for length in (2, 4, 5, 6)], []
+    for buffer, rewards in ((2, [0, 0, 0, 0]), (None, [0, 0, -0.5, -1])):
+        settings = {"overlong_buffer": buffer, "scale_rewards": "none", "output_dir": tmp_path / str(buffer)}
+        found.append(
+            preftune.GRPOTrainer(model_of("llama"), **OPTIONS | settings).step(["Hi"], completions, rewards)
+        )
+    assert found[0]["overlong_penalty"] == 1.5 / 4
+    assert found[0]["grad_norm"] == pytest.approx(found[1]["grad_norm"])
+
+
+def test_with_top_k_the_old_probabilities_are_still_the_whole_distributions(train, model_of, trained_on):
+    run = train(
+        "grpo",
+        model_of("llama"),
+        ROWS,
+        top_k=1,
+        reward_function=lambda completions: [*range(len(completions))],
+        max_steps=2,
+        **OPTIONS,
+    )
+    assert len({tuple(sample.completion.ids) for sample in trained_on[1][0][:8]}) == 1
+    assert oracle.metrics(run)[1]["entropy"] > 1
+
+
+def test_the_value_head_has_a_learning_rate_of_its_own(model_of):
+    trainer = preftune.PPOTrainer(model_of("llama"), ppo_epochs=1, value_learning_rate=0.1, **OPTIONS)
+    with oracle.watched_updates() as updates:
+        trainer.step(PROMPTS, trainer.generate(PROMPTS), [0, 1, 2, 3, 4])
+    moves = {weight.shape: (weight - before).abs().max().item() for weight, (before, _) in updates[0].items()}
+    assert (moves[1, 32], moves[(1,)], moves[32, 32]) == pytest.approx((0.1, 0.1, 4e-3), rel=1e-3)

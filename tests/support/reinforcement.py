@@ -69,7 +69,7 @@ def grpo_loss(new, old, reference, rewards, size, trained, beta=0.04, epsilon_hi
     rloo, scale = variant.get("rloo"), variant.get("scale_rewards", "group")
     if rloo:
         rewards = [r - beta * float((p - q).sum()) for r, p, q in zip(rewards, old, reference, strict=True)]
-    terms = []
+    kind, weights, rows = variant.get("loss_type", "dapo"), variant.get("weights"), []
     for index in filter(trained.__getitem__, range(len(rewards))):
         group = rewards[index - index % size :][:size]
         advantage = rewards[index] - fmean(group)
@@ -77,7 +77,18 @@ def grpo_loss(new, old, reference, rewards, size, trained, beta=0.04, epsilon_hi
             advantage = rewards[index] - (math.fsum(group) - rewards[index]) / (size - 1)
         elif scale != "none":
             advantage /= stdev(group if scale == "group" else rewards) + 1e-4
-        for p, before, q in zip(new[index], old[index], reference[index], strict=True):
+        rows.append(terms := [])
+        for place, (p, before, q) in enumerate(zip(new[index], old[index], reference[index], strict=True)):
+            gap = p - before
+            if variant.get("importance_sampling_level") == "sequence":
+                gap = (new[index].sum() - old[index].sum()) / len(new[index])
+            if kind == "cispo":
+                policy = -min(math.exp(gap.item()), epsilon_high) * advantage * p
+            else:
+                policy = clipped(gap, 0, advantage, high=epsilon_high)
             kl = 0 if rloo else torch.exp(q - p) - (q - p) - 1
-            terms.append(clipped(p, before, advantage, high=epsilon_high) + beta * kl)
-    return sum(terms) / len(terms)
+            terms.append(policy * (weights[index][place] if weights else 1) + beta * kl)
+    if kind == "grpo":
+        return sum(sum(terms) / len(terms) for terms in rows) / len(rows)
+    tokens = len(rows) * variant["max_new_tokens"] if kind == "dr_grpo" else sum(map(len, rows))
+    return sum(map(sum, rows)) / tokens

@@ -65,7 +65,8 @@ VARIANTS = {
         },
     ),
     "manual": ("dpo", "llama", {"loss_function": "losses.py:ld_dpo"}),
-    "early": ("ppo", "llama", {"target_kl": 1e-6, "num_ppo_epochs": 3}),
+    "early": ("ppo", "llama", {"target_kl": 1e-6, "num_ppo_epochs": 3, "value_learning_rate": 0.02}),
+    "idle": ("grpo", "llama", {"beta": 0, "loss_type": "grpo", "reward_function": "regex_match=a"}),
 }
 CASES = {method: (method, FAMILIES[method], {}) for method in METHODS} | VARIANTS
 RESUMED = ("kto", "ppo", "lora")

@@ -33,6 +33,7 @@ from preftune.methods.dpo import DPO
 from preftune.methods.grpo import GRPO
 from preftune.methods.judge import Judge
 from preftune.methods.kto import KTO
+from preftune.methods.online_dpo import OnlineDPO
 from preftune.methods.orpo import ORPO
 from preftune.methods.ppo import PPO
 from preftune.methods.reward import Reward
@@ -115,6 +116,9 @@ _COMMANDS = (
     Command("kto", KTO, "training", "Train a policy on completions labelled good or bad."),
     Command("ppo", PPO, "training", "Train a policy on prompts and any reward, with a value head."),
     Command("grpo", GRPO, "training", "Train a policy on prompts and any reward, with GRPO or RLOO."),
+    Command(
+        "online_dpo", OnlineDPO, "training", "Train with DPO on the policy's own pairs, ranked by a reward."
+    ),
     Command("train", TrainCommandOptions, "training", "Train with a method of your own."),
     SweepCommand("sweep", SweepOptions, "sweeping", "Search a method's settings, and keep the best run."),
     Command("generate", GenerateOptions, "generating", "Add a policy's completion to every row."),

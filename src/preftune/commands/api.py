@@ -24,6 +24,9 @@ ppo = python_call(
 grpo = python_call(
     "grpo", _RUN, 'model="distilbert/distilgpt2", data="prompts.jsonl", reward_model="runs/reward"'
 )
+online_dpo = python_call(
+    "online_dpo", _RUN, 'model="distilbert/distilgpt2", data="prompts.jsonl", reward_model="runs/reward"'
+)
 train = python_call(
     "train", _RUN, 'method="methods.py:Hinge", model="distilbert/distilgpt2", data="pairs.jsonl"'
 )

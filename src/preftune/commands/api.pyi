@@ -149,16 +149,16 @@ def sft(
     weights: dict[str, Any] | None = None, shuffle_by: Literal['row', 'conversation'] = 'row', use_peft: bool = False, merge_adapter: bool = False, lora_r: int = 16, lora_alpha: int = 32,
     lora_dropout: float = 0.0, lora_target_modules: list[str] | None = None, lora_target_parameters: list[str] | None = None, lora_modules_to_save: list[str] | None = None,
     peft_config: PeftSettings | None = None, learning_rate: float | None = None, batch_size: int | None = None, per_device_train_batch_size: int | None = None,
-    gradient_accumulation_steps: int | None = None, num_train_epochs: float = 1.0, max_steps: int = -1, lr_scheduler_type: Schedule = 'linear', warmup_steps: float = 0.0, optim: Optimizer = 'adamw_torch',
-    weight_decay: float = 0.0, adam_beta1: float = 0.9, adam_beta2: float = 0.999, adam_epsilon: float = 1e-08, max_grad_norm: float = 1.0, gradient_checkpointing: bool = False,
-    torch_compile: bool = False, disable_dropout: bool = True, router_aux_loss_coef: float = 0.0, seed: int = 42, output_dir: Location = 'runs/{model}-{data}-{time}', logging_steps: float = 1.0,
-    eval_strategy: Strategy | None = None, eval_steps: float | None = None, remove_unused_columns: bool | None = None, resume: bool = False, overwrite_output_dir: bool = False, dry_run: bool = False,
-    save_strategy: Strategy | None = None, save_steps: float | None = None, save_minutes: float | None = None, save_total_limit: int | None = None, load_best_model_at_end: bool = False,
-    metric_for_best_model: str | None = None, greater_is_better: bool | None = None, early_stopping_patience: int | None = None, early_stopping_threshold: float = 0.0, fsdp: bool = False,
-    deepspeed: Settings | None = None, report_to: Names = 'none', run_name: str | None = None, project: str | None = None, entity: str | None = None, callbacks: Functions | None = None,
-    push_to_hub: bool = False, hub_model_id: str | None = None, hub_private_repo: bool = True, predict_with_generate: bool | None = None, max_new_tokens: int | None = None, num_beams: int = 1,
-    logged_samples: int = 4, ref_model: ModelSource | None = None, loss_function: Function | None = None, reward_model: Models | None = None, reward_label: Labels | None = None,
-    reward_function: Functions | None = None, judge: ModelSource | None = None,
+    gradient_accumulation_steps: int | None = None, num_train_epochs: float = 1.0, max_steps: int = -1, lr_scheduler_type: Schedule = 'linear', min_lr_rate: float = 0.1, warmup_steps: float = 0.0,
+    optim: Optimizer = 'adamw_torch', weight_decay: float = 0.0, adam_beta1: float = 0.9, adam_beta2: float = 0.999, adam_epsilon: float = 1e-08, max_grad_norm: float = 1.0,
+    gradient_checkpointing: bool = False, torch_compile: bool = False, disable_dropout: bool = True, router_aux_loss_coef: float = 0.0, seed: int = 42, output_dir: Location = 'runs/{model}-{data}-{time}',
+    logging_steps: float = 1.0, eval_strategy: Strategy | None = None, eval_steps: float | None = None, remove_unused_columns: bool | None = None, resume: bool = False, overwrite_output_dir: bool = False,
+    dry_run: bool = False, save_strategy: Strategy | None = None, save_steps: float | None = None, save_minutes: float | None = None, save_total_limit: int | None = None,
+    load_best_model_at_end: bool = False, metric_for_best_model: str | None = None, greater_is_better: bool | None = None, early_stopping_patience: int | None = None,
+    early_stopping_threshold: float = 0.0, fsdp: bool = False, deepspeed: Settings | None = None, report_to: Names = 'none', run_name: str | None = None, project: str | None = None,
+    entity: str | None = None, callbacks: Functions | None = None, push_to_hub: bool = False, hub_model_id: str | None = None, hub_private_repo: bool = True, predict_with_generate: bool | None = None,
+    max_new_tokens: int | None = None, num_beams: int = 1, logged_samples: int = 4, ref_model: ModelSource | None = None, loss_function: Function | None = None, reward_model: Models | None = None,
+    reward_label: Labels | None = None, reward_function: Functions | None = None, judge: ModelSource | None = None,
 ) -> Run:
     r"""Fine-tune a policy on text or on good completions.
 
@@ -242,7 +242,8 @@ def sft(
         gradient_accumulation_steps: memory is set by max_batch_tokens, not by this
         num_train_epochs: passes over the data (default: 1.0)
         max_steps: number of steps, instead of epochs, if above 0 (default: -1)
-        lr_scheduler_type: how the learning rate moves after the warm-up [linear, cosine, constant, constant_with_warmup, inverse_sqrt] (default: linear)
+        lr_scheduler_type: how the learning rate moves after the warm-up [linear, cosine, cosine_with_min_lr, constant, constant_with_warmup, inverse_sqrt] (default: linear)
+        min_lr_rate: where cosine_with_min_lr ends, as a share of the peak (default: 0.1)
         warmup_steps: steps of warm-up; below 1, a share of the run (default: 0.0) (also warmup_ratio)
         optim: adamw_torch is torch's fused AdamW; those in 8 or 32 bits are bitsandbytes' [adamw_torch, adamw_torch_fused, adafactor, adamw_8bit, adamw_bnb_8bit, paged_adamw_8bit, paged_adamw_32bit] (default: adamw_torch)
         weight_decay: on matrices, not on biases and norms (default: 0.0)
@@ -309,14 +310,15 @@ def reward(
     weights: dict[str, Any] | None = None, shuffle_by: Literal['row', 'conversation'] = 'row', use_peft: bool = False, merge_adapter: bool = False, lora_r: int = 16, lora_alpha: int = 32,
     lora_dropout: float = 0.0, lora_target_modules: list[str] | None = None, lora_target_parameters: list[str] | None = None, lora_modules_to_save: list[str] | None = None,
     peft_config: PeftSettings | None = None, learning_rate: float | None = None, batch_size: int | None = None, per_device_train_batch_size: int | None = None,
-    gradient_accumulation_steps: int | None = None, num_train_epochs: float = 1.0, max_steps: int = -1, lr_scheduler_type: Schedule = 'linear', warmup_steps: float = 0.0, optim: Optimizer = 'adamw_torch',
-    weight_decay: float = 0.0, adam_beta1: float = 0.9, adam_beta2: float = 0.999, adam_epsilon: float = 1e-08, max_grad_norm: float = 1.0, gradient_checkpointing: bool = False,
-    torch_compile: bool = False, disable_dropout: bool = True, router_aux_loss_coef: float = 0.0, seed: int = 42, output_dir: Location = 'runs/{model}-{data}-{time}', logging_steps: float = 1.0,
-    eval_strategy: Strategy | None = None, eval_steps: float | None = None, remove_unused_columns: bool | None = None, resume: bool = False, overwrite_output_dir: bool = False, dry_run: bool = False,
-    save_strategy: Strategy | None = None, save_steps: float | None = None, save_minutes: float | None = None, save_total_limit: int | None = None, load_best_model_at_end: bool = False,
-    metric_for_best_model: str | None = None, greater_is_better: bool | None = None, early_stopping_patience: int | None = None, early_stopping_threshold: float = 0.0, fsdp: bool = False,
-    deepspeed: Settings | None = None, report_to: Names = 'none', run_name: str | None = None, project: str | None = None, entity: str | None = None, callbacks: Functions | None = None,
-    push_to_hub: bool = False, hub_model_id: str | None = None, hub_private_repo: bool = True, loss_function: Function | None = None, center_rewards_coefficient: float = 0.0,
+    gradient_accumulation_steps: int | None = None, num_train_epochs: float = 1.0, max_steps: int = -1, lr_scheduler_type: Schedule = 'linear', min_lr_rate: float = 0.1, warmup_steps: float = 0.0,
+    optim: Optimizer = 'adamw_torch', weight_decay: float = 0.0, adam_beta1: float = 0.9, adam_beta2: float = 0.999, adam_epsilon: float = 1e-08, max_grad_norm: float = 1.0,
+    gradient_checkpointing: bool = False, torch_compile: bool = False, disable_dropout: bool = True, router_aux_loss_coef: float = 0.0, seed: int = 42, output_dir: Location = 'runs/{model}-{data}-{time}',
+    logging_steps: float = 1.0, eval_strategy: Strategy | None = None, eval_steps: float | None = None, remove_unused_columns: bool | None = None, resume: bool = False, overwrite_output_dir: bool = False,
+    dry_run: bool = False, save_strategy: Strategy | None = None, save_steps: float | None = None, save_minutes: float | None = None, save_total_limit: int | None = None,
+    load_best_model_at_end: bool = False, metric_for_best_model: str | None = None, greater_is_better: bool | None = None, early_stopping_patience: int | None = None,
+    early_stopping_threshold: float = 0.0, fsdp: bool = False, deepspeed: Settings | None = None, report_to: Names = 'none', run_name: str | None = None, project: str | None = None,
+    entity: str | None = None, callbacks: Functions | None = None, push_to_hub: bool = False, hub_model_id: str | None = None, hub_private_repo: bool = True, loss_function: Function | None = None,
+    center_rewards_coefficient: float = 0.0,
 ) -> Run:
     r"""Train a reward model on pairs.
 
@@ -400,7 +402,8 @@ def reward(
         gradient_accumulation_steps: memory is set by max_batch_tokens, not by this
         num_train_epochs: passes over the data (default: 1.0)
         max_steps: number of steps, instead of epochs, if above 0 (default: -1)
-        lr_scheduler_type: how the learning rate moves after the warm-up [linear, cosine, constant, constant_with_warmup, inverse_sqrt] (default: linear)
+        lr_scheduler_type: how the learning rate moves after the warm-up [linear, cosine, cosine_with_min_lr, constant, constant_with_warmup, inverse_sqrt] (default: linear)
+        min_lr_rate: where cosine_with_min_lr ends, as a share of the peak (default: 0.1)
         warmup_steps: steps of warm-up; below 1, a share of the run (default: 0.0) (also warmup_ratio)
         optim: adamw_torch is torch's fused AdamW; those in 8 or 32 bits are bitsandbytes' [adamw_torch, adamw_torch_fused, adafactor, adamw_8bit, adamw_bnb_8bit, paged_adamw_8bit, paged_adamw_32bit] (default: adamw_torch)
         weight_decay: on matrices, not on biases and norms (default: 0.0)
@@ -459,14 +462,15 @@ def judge(
     weights: dict[str, Any] | None = None, shuffle_by: Literal['row', 'conversation'] = 'row', use_peft: bool = False, merge_adapter: bool = False, lora_r: int = 16, lora_alpha: int = 32,
     lora_dropout: float = 0.0, lora_target_modules: list[str] | None = None, lora_target_parameters: list[str] | None = None, lora_modules_to_save: list[str] | None = None,
     peft_config: PeftSettings | None = None, learning_rate: float | None = None, batch_size: int | None = None, per_device_train_batch_size: int | None = None,
-    gradient_accumulation_steps: int | None = None, num_train_epochs: float = 1.0, max_steps: int = -1, lr_scheduler_type: Schedule = 'linear', warmup_steps: float = 0.0, optim: Optimizer = 'adamw_torch',
-    weight_decay: float = 0.0, adam_beta1: float = 0.9, adam_beta2: float = 0.999, adam_epsilon: float = 1e-08, max_grad_norm: float = 1.0, gradient_checkpointing: bool = False,
-    torch_compile: bool = False, disable_dropout: bool = True, router_aux_loss_coef: float = 0.0, seed: int = 42, output_dir: Location = 'runs/{model}-{data}-{time}', logging_steps: float = 1.0,
-    eval_strategy: Strategy | None = None, eval_steps: float | None = None, remove_unused_columns: bool | None = None, resume: bool = False, overwrite_output_dir: bool = False, dry_run: bool = False,
-    save_strategy: Strategy | None = None, save_steps: float | None = None, save_minutes: float | None = None, save_total_limit: int | None = None, load_best_model_at_end: bool = False,
-    metric_for_best_model: str | None = None, greater_is_better: bool | None = None, early_stopping_patience: int | None = None, early_stopping_threshold: float = 0.0, fsdp: bool = False,
-    deepspeed: Settings | None = None, report_to: Names = 'none', run_name: str | None = None, project: str | None = None, entity: str | None = None, callbacks: Functions | None = None,
-    push_to_hub: bool = False, hub_model_id: str | None = None, hub_private_repo: bool = True, judge_template: str | None = None, judge_labels: list[str] | None = None,
+    gradient_accumulation_steps: int | None = None, num_train_epochs: float = 1.0, max_steps: int = -1, lr_scheduler_type: Schedule = 'linear', min_lr_rate: float = 0.1, warmup_steps: float = 0.0,
+    optim: Optimizer = 'adamw_torch', weight_decay: float = 0.0, adam_beta1: float = 0.9, adam_beta2: float = 0.999, adam_epsilon: float = 1e-08, max_grad_norm: float = 1.0,
+    gradient_checkpointing: bool = False, torch_compile: bool = False, disable_dropout: bool = True, router_aux_loss_coef: float = 0.0, seed: int = 42, output_dir: Location = 'runs/{model}-{data}-{time}',
+    logging_steps: float = 1.0, eval_strategy: Strategy | None = None, eval_steps: float | None = None, remove_unused_columns: bool | None = None, resume: bool = False, overwrite_output_dir: bool = False,
+    dry_run: bool = False, save_strategy: Strategy | None = None, save_steps: float | None = None, save_minutes: float | None = None, save_total_limit: int | None = None,
+    load_best_model_at_end: bool = False, metric_for_best_model: str | None = None, greater_is_better: bool | None = None, early_stopping_patience: int | None = None,
+    early_stopping_threshold: float = 0.0, fsdp: bool = False, deepspeed: Settings | None = None, report_to: Names = 'none', run_name: str | None = None, project: str | None = None,
+    entity: str | None = None, callbacks: Functions | None = None, push_to_hub: bool = False, hub_model_id: str | None = None, hub_private_repo: bool = True, judge_template: str | None = None,
+    judge_labels: list[str] | None = None,
 ) -> Run:
     r"""Train a model to say which of two completions is better.
 
@@ -550,7 +554,8 @@ def judge(
         gradient_accumulation_steps: memory is set by max_batch_tokens, not by this
         num_train_epochs: passes over the data (default: 1.0)
         max_steps: number of steps, instead of epochs, if above 0 (default: -1)
-        lr_scheduler_type: how the learning rate moves after the warm-up [linear, cosine, constant, constant_with_warmup, inverse_sqrt] (default: linear)
+        lr_scheduler_type: how the learning rate moves after the warm-up [linear, cosine, cosine_with_min_lr, constant, constant_with_warmup, inverse_sqrt] (default: linear)
+        min_lr_rate: where cosine_with_min_lr ends, as a share of the peak (default: 0.1)
         warmup_steps: steps of warm-up; below 1, a share of the run (default: 0.0) (also warmup_ratio)
         optim: adamw_torch is torch's fused AdamW; those in 8 or 32 bits are bitsandbytes' [adamw_torch, adamw_torch_fused, adafactor, adamw_8bit, adamw_bnb_8bit, paged_adamw_8bit, paged_adamw_32bit] (default: adamw_torch)
         weight_decay: on matrices, not on biases and norms (default: 0.0)
@@ -609,17 +614,17 @@ def dpo(
     weights: dict[str, Any] | None = None, shuffle_by: Literal['row', 'conversation'] = 'row', use_peft: bool = False, merge_adapter: bool = False, lora_r: int = 16, lora_alpha: int = 32,
     lora_dropout: float = 0.0, lora_target_modules: list[str] | None = None, lora_target_parameters: list[str] | None = None, lora_modules_to_save: list[str] | None = None,
     peft_config: PeftSettings | None = None, learning_rate: float | None = None, batch_size: int | None = None, per_device_train_batch_size: int | None = None,
-    gradient_accumulation_steps: int | None = None, num_train_epochs: float = 1.0, max_steps: int = -1, lr_scheduler_type: Schedule = 'linear', warmup_steps: float = 0.0, optim: Optimizer = 'adamw_torch',
-    weight_decay: float = 0.0, adam_beta1: float = 0.9, adam_beta2: float = 0.999, adam_epsilon: float = 1e-08, max_grad_norm: float = 1.0, gradient_checkpointing: bool = False,
-    torch_compile: bool = False, disable_dropout: bool = True, router_aux_loss_coef: float = 0.0, seed: int = 42, output_dir: Location = 'runs/{model}-{data}-{time}', logging_steps: float = 1.0,
-    eval_strategy: Strategy | None = None, eval_steps: float | None = None, remove_unused_columns: bool | None = None, resume: bool = False, overwrite_output_dir: bool = False, dry_run: bool = False,
-    save_strategy: Strategy | None = None, save_steps: float | None = None, save_minutes: float | None = None, save_total_limit: int | None = None, load_best_model_at_end: bool = False,
-    metric_for_best_model: str | None = None, greater_is_better: bool | None = None, early_stopping_patience: int | None = None, early_stopping_threshold: float = 0.0, fsdp: bool = False,
-    deepspeed: Settings | None = None, report_to: Names = 'none', run_name: str | None = None, project: str | None = None, entity: str | None = None, callbacks: Functions | None = None,
-    push_to_hub: bool = False, hub_model_id: str | None = None, hub_private_repo: bool = True, predict_with_generate: bool | None = None, max_new_tokens: int | None = None, num_beams: int = 1,
-    logged_samples: int = 4, ref_model: ModelSource | None = None, loss_function: Function | None = None, reward_model: Models | None = None, reward_label: Labels | None = None,
-    reward_function: Functions | None = None, judge: ModelSource | None = None, loss_type: Literal['sigmoid', 'ipo', 'hinge', 'simpo'] = 'sigmoid', beta: float | None = None, label_smoothing: float = 0.0,
-    simpo_gamma: float = 0.5, sft_weight: float = 0.0,
+    gradient_accumulation_steps: int | None = None, num_train_epochs: float = 1.0, max_steps: int = -1, lr_scheduler_type: Schedule = 'linear', min_lr_rate: float = 0.1, warmup_steps: float = 0.0,
+    optim: Optimizer = 'adamw_torch', weight_decay: float = 0.0, adam_beta1: float = 0.9, adam_beta2: float = 0.999, adam_epsilon: float = 1e-08, max_grad_norm: float = 1.0,
+    gradient_checkpointing: bool = False, torch_compile: bool = False, disable_dropout: bool = True, router_aux_loss_coef: float = 0.0, seed: int = 42, output_dir: Location = 'runs/{model}-{data}-{time}',
+    logging_steps: float = 1.0, eval_strategy: Strategy | None = None, eval_steps: float | None = None, remove_unused_columns: bool | None = None, resume: bool = False, overwrite_output_dir: bool = False,
+    dry_run: bool = False, save_strategy: Strategy | None = None, save_steps: float | None = None, save_minutes: float | None = None, save_total_limit: int | None = None,
+    load_best_model_at_end: bool = False, metric_for_best_model: str | None = None, greater_is_better: bool | None = None, early_stopping_patience: int | None = None,
+    early_stopping_threshold: float = 0.0, fsdp: bool = False, deepspeed: Settings | None = None, report_to: Names = 'none', run_name: str | None = None, project: str | None = None,
+    entity: str | None = None, callbacks: Functions | None = None, push_to_hub: bool = False, hub_model_id: str | None = None, hub_private_repo: bool = True, predict_with_generate: bool | None = None,
+    max_new_tokens: int | None = None, num_beams: int = 1, logged_samples: int = 4, ref_model: ModelSource | None = None, loss_function: Function | None = None, reward_model: Models | None = None,
+    reward_label: Labels | None = None, reward_function: Functions | None = None, judge: ModelSource | None = None, loss_type: Literal['sigmoid', 'ipo', 'hinge', 'simpo'] = 'sigmoid',
+    beta: float | None = None, label_smoothing: float = 0.0, simpo_gamma: float = 0.5, sft_weight: float = 0.0,
 ) -> Run:
     r"""Train a policy on pairs, with DPO, IPO or SimPO.
 
@@ -703,7 +708,8 @@ def dpo(
         gradient_accumulation_steps: memory is set by max_batch_tokens, not by this
         num_train_epochs: passes over the data (default: 1.0)
         max_steps: number of steps, instead of epochs, if above 0 (default: -1)
-        lr_scheduler_type: how the learning rate moves after the warm-up [linear, cosine, constant, constant_with_warmup, inverse_sqrt] (default: linear)
+        lr_scheduler_type: how the learning rate moves after the warm-up [linear, cosine, cosine_with_min_lr, constant, constant_with_warmup, inverse_sqrt] (default: linear)
+        min_lr_rate: where cosine_with_min_lr ends, as a share of the peak (default: 0.1)
         warmup_steps: steps of warm-up; below 1, a share of the run (default: 0.0) (also warmup_ratio)
         optim: adamw_torch is torch's fused AdamW; those in 8 or 32 bits are bitsandbytes' [adamw_torch, adamw_torch_fused, adafactor, adamw_8bit, adamw_bnb_8bit, paged_adamw_8bit, paged_adamw_32bit] (default: adamw_torch)
         weight_decay: on matrices, not on biases and norms (default: 0.0)
@@ -775,16 +781,16 @@ def orpo(
     weights: dict[str, Any] | None = None, shuffle_by: Literal['row', 'conversation'] = 'row', use_peft: bool = False, merge_adapter: bool = False, lora_r: int = 16, lora_alpha: int = 32,
     lora_dropout: float = 0.0, lora_target_modules: list[str] | None = None, lora_target_parameters: list[str] | None = None, lora_modules_to_save: list[str] | None = None,
     peft_config: PeftSettings | None = None, learning_rate: float | None = None, batch_size: int | None = None, per_device_train_batch_size: int | None = None,
-    gradient_accumulation_steps: int | None = None, num_train_epochs: float = 1.0, max_steps: int = -1, lr_scheduler_type: Schedule = 'linear', warmup_steps: float = 0.0, optim: Optimizer = 'adamw_torch',
-    weight_decay: float = 0.0, adam_beta1: float = 0.9, adam_beta2: float = 0.999, adam_epsilon: float = 1e-08, max_grad_norm: float = 1.0, gradient_checkpointing: bool = False,
-    torch_compile: bool = False, disable_dropout: bool = True, router_aux_loss_coef: float = 0.0, seed: int = 42, output_dir: Location = 'runs/{model}-{data}-{time}', logging_steps: float = 1.0,
-    eval_strategy: Strategy | None = None, eval_steps: float | None = None, remove_unused_columns: bool | None = None, resume: bool = False, overwrite_output_dir: bool = False, dry_run: bool = False,
-    save_strategy: Strategy | None = None, save_steps: float | None = None, save_minutes: float | None = None, save_total_limit: int | None = None, load_best_model_at_end: bool = False,
-    metric_for_best_model: str | None = None, greater_is_better: bool | None = None, early_stopping_patience: int | None = None, early_stopping_threshold: float = 0.0, fsdp: bool = False,
-    deepspeed: Settings | None = None, report_to: Names = 'none', run_name: str | None = None, project: str | None = None, entity: str | None = None, callbacks: Functions | None = None,
-    push_to_hub: bool = False, hub_model_id: str | None = None, hub_private_repo: bool = True, predict_with_generate: bool | None = None, max_new_tokens: int | None = None, num_beams: int = 1,
-    logged_samples: int = 4, ref_model: ModelSource | None = None, loss_function: Function | None = None, reward_model: Models | None = None, reward_label: Labels | None = None,
-    reward_function: Functions | None = None, judge: ModelSource | None = None, beta: float = 0.1,
+    gradient_accumulation_steps: int | None = None, num_train_epochs: float = 1.0, max_steps: int = -1, lr_scheduler_type: Schedule = 'linear', min_lr_rate: float = 0.1, warmup_steps: float = 0.0,
+    optim: Optimizer = 'adamw_torch', weight_decay: float = 0.0, adam_beta1: float = 0.9, adam_beta2: float = 0.999, adam_epsilon: float = 1e-08, max_grad_norm: float = 1.0,
+    gradient_checkpointing: bool = False, torch_compile: bool = False, disable_dropout: bool = True, router_aux_loss_coef: float = 0.0, seed: int = 42, output_dir: Location = 'runs/{model}-{data}-{time}',
+    logging_steps: float = 1.0, eval_strategy: Strategy | None = None, eval_steps: float | None = None, remove_unused_columns: bool | None = None, resume: bool = False, overwrite_output_dir: bool = False,
+    dry_run: bool = False, save_strategy: Strategy | None = None, save_steps: float | None = None, save_minutes: float | None = None, save_total_limit: int | None = None,
+    load_best_model_at_end: bool = False, metric_for_best_model: str | None = None, greater_is_better: bool | None = None, early_stopping_patience: int | None = None,
+    early_stopping_threshold: float = 0.0, fsdp: bool = False, deepspeed: Settings | None = None, report_to: Names = 'none', run_name: str | None = None, project: str | None = None,
+    entity: str | None = None, callbacks: Functions | None = None, push_to_hub: bool = False, hub_model_id: str | None = None, hub_private_repo: bool = True, predict_with_generate: bool | None = None,
+    max_new_tokens: int | None = None, num_beams: int = 1, logged_samples: int = 4, ref_model: ModelSource | None = None, loss_function: Function | None = None, reward_model: Models | None = None,
+    reward_label: Labels | None = None, reward_function: Functions | None = None, judge: ModelSource | None = None, beta: float = 0.1,
 ) -> Run:
     r"""Train a policy on pairs, without a reference.
 
@@ -868,7 +874,8 @@ def orpo(
         gradient_accumulation_steps: memory is set by max_batch_tokens, not by this
         num_train_epochs: passes over the data (default: 1.0)
         max_steps: number of steps, instead of epochs, if above 0 (default: -1)
-        lr_scheduler_type: how the learning rate moves after the warm-up [linear, cosine, constant, constant_with_warmup, inverse_sqrt] (default: linear)
+        lr_scheduler_type: how the learning rate moves after the warm-up [linear, cosine, cosine_with_min_lr, constant, constant_with_warmup, inverse_sqrt] (default: linear)
+        min_lr_rate: where cosine_with_min_lr ends, as a share of the peak (default: 0.1)
         warmup_steps: steps of warm-up; below 1, a share of the run (default: 0.0) (also warmup_ratio)
         optim: adamw_torch is torch's fused AdamW; those in 8 or 32 bits are bitsandbytes' [adamw_torch, adamw_torch_fused, adafactor, adamw_8bit, adamw_bnb_8bit, paged_adamw_8bit, paged_adamw_32bit] (default: adamw_torch)
         weight_decay: on matrices, not on biases and norms (default: 0.0)
@@ -936,16 +943,17 @@ def kto(
     weights: dict[str, Any] | None = None, shuffle_by: Literal['row', 'conversation'] = 'row', use_peft: bool = False, merge_adapter: bool = False, lora_r: int = 16, lora_alpha: int = 32,
     lora_dropout: float = 0.0, lora_target_modules: list[str] | None = None, lora_target_parameters: list[str] | None = None, lora_modules_to_save: list[str] | None = None,
     peft_config: PeftSettings | None = None, learning_rate: float | None = None, batch_size: int | None = None, per_device_train_batch_size: int | None = None,
-    gradient_accumulation_steps: int | None = None, num_train_epochs: float = 1.0, max_steps: int = -1, lr_scheduler_type: Schedule = 'linear', warmup_steps: float = 0.0, optim: Optimizer = 'adamw_torch',
-    weight_decay: float = 0.0, adam_beta1: float = 0.9, adam_beta2: float = 0.999, adam_epsilon: float = 1e-08, max_grad_norm: float = 1.0, gradient_checkpointing: bool = False,
-    torch_compile: bool = False, disable_dropout: bool = True, router_aux_loss_coef: float = 0.0, seed: int = 42, output_dir: Location = 'runs/{model}-{data}-{time}', logging_steps: float = 1.0,
-    eval_strategy: Strategy | None = None, eval_steps: float | None = None, remove_unused_columns: bool | None = None, resume: bool = False, overwrite_output_dir: bool = False, dry_run: bool = False,
-    save_strategy: Strategy | None = None, save_steps: float | None = None, save_minutes: float | None = None, save_total_limit: int | None = None, load_best_model_at_end: bool = False,
-    metric_for_best_model: str | None = None, greater_is_better: bool | None = None, early_stopping_patience: int | None = None, early_stopping_threshold: float = 0.0, fsdp: bool = False,
-    deepspeed: Settings | None = None, report_to: Names = 'none', run_name: str | None = None, project: str | None = None, entity: str | None = None, callbacks: Functions | None = None,
-    push_to_hub: bool = False, hub_model_id: str | None = None, hub_private_repo: bool = True, predict_with_generate: bool | None = None, max_new_tokens: int | None = None, num_beams: int = 1,
-    logged_samples: int = 4, ref_model: ModelSource | None = None, loss_function: Function | None = None, reward_model: Models | None = None, reward_label: Labels | None = None,
-    reward_function: Functions | None = None, judge: ModelSource | None = None, beta: float = 0.1, desirable_weight: float | None = None, undesirable_weight: float | None = None,
+    gradient_accumulation_steps: int | None = None, num_train_epochs: float = 1.0, max_steps: int = -1, lr_scheduler_type: Schedule = 'linear', min_lr_rate: float = 0.1, warmup_steps: float = 0.0,
+    optim: Optimizer = 'adamw_torch', weight_decay: float = 0.0, adam_beta1: float = 0.9, adam_beta2: float = 0.999, adam_epsilon: float = 1e-08, max_grad_norm: float = 1.0,
+    gradient_checkpointing: bool = False, torch_compile: bool = False, disable_dropout: bool = True, router_aux_loss_coef: float = 0.0, seed: int = 42, output_dir: Location = 'runs/{model}-{data}-{time}',
+    logging_steps: float = 1.0, eval_strategy: Strategy | None = None, eval_steps: float | None = None, remove_unused_columns: bool | None = None, resume: bool = False, overwrite_output_dir: bool = False,
+    dry_run: bool = False, save_strategy: Strategy | None = None, save_steps: float | None = None, save_minutes: float | None = None, save_total_limit: int | None = None,
+    load_best_model_at_end: bool = False, metric_for_best_model: str | None = None, greater_is_better: bool | None = None, early_stopping_patience: int | None = None,
+    early_stopping_threshold: float = 0.0, fsdp: bool = False, deepspeed: Settings | None = None, report_to: Names = 'none', run_name: str | None = None, project: str | None = None,
+    entity: str | None = None, callbacks: Functions | None = None, push_to_hub: bool = False, hub_model_id: str | None = None, hub_private_repo: bool = True, predict_with_generate: bool | None = None,
+    max_new_tokens: int | None = None, num_beams: int = 1, logged_samples: int = 4, ref_model: ModelSource | None = None, loss_function: Function | None = None, reward_model: Models | None = None,
+    reward_label: Labels | None = None, reward_function: Functions | None = None, judge: ModelSource | None = None, beta: float = 0.1, desirable_weight: float | None = None,
+    undesirable_weight: float | None = None,
 ) -> Run:
     r"""Train a policy on completions labelled good or bad.
 
@@ -1029,7 +1037,8 @@ def kto(
         gradient_accumulation_steps: memory is set by max_batch_tokens, not by this
         num_train_epochs: passes over the data (default: 1.0)
         max_steps: number of steps, instead of epochs, if above 0 (default: -1)
-        lr_scheduler_type: how the learning rate moves after the warm-up [linear, cosine, constant, constant_with_warmup, inverse_sqrt] (default: linear)
+        lr_scheduler_type: how the learning rate moves after the warm-up [linear, cosine, cosine_with_min_lr, constant, constant_with_warmup, inverse_sqrt] (default: linear)
+        min_lr_rate: where cosine_with_min_lr ends, as a share of the peak (default: 0.1)
         warmup_steps: steps of warm-up; below 1, a share of the run (default: 0.0) (also warmup_ratio)
         optim: adamw_torch is torch's fused AdamW; those in 8 or 32 bits are bitsandbytes' [adamw_torch, adamw_torch_fused, adafactor, adamw_8bit, adamw_bnb_8bit, paged_adamw_8bit, paged_adamw_32bit] (default: adamw_torch)
         weight_decay: on matrices, not on biases and norms (default: 0.0)
@@ -1099,7 +1108,7 @@ def ppo(
     weights: dict[str, Any] | None = None, shuffle_by: Literal['row', 'conversation'] = 'row', use_peft: bool = False, merge_adapter: bool = False, lora_r: int = 16, lora_alpha: int = 32,
     lora_dropout: float = 0.0, lora_target_modules: list[str] | None = None, lora_target_parameters: list[str] | None = None, lora_modules_to_save: list[str] | None = None,
     peft_config: PeftSettings | None = None, learning_rate: float | None = None, batch_size: int | None = None, per_device_train_batch_size: int | None = None,
-    gradient_accumulation_steps: int | None = None, num_train_epochs: float = 1.0, max_steps: int = -1, lr_scheduler_type: Schedule = 'constant', warmup_steps: float = 0.0,
+    gradient_accumulation_steps: int | None = None, num_train_epochs: float = 1.0, max_steps: int = -1, lr_scheduler_type: Schedule = 'constant', min_lr_rate: float = 0.1, warmup_steps: float = 0.0,
     optim: Optimizer = 'adamw_torch', weight_decay: float = 0.0, adam_beta1: float = 0.9, adam_beta2: float = 0.999, adam_epsilon: float = 1e-08, max_grad_norm: float = 1.0,
     gradient_checkpointing: bool = False, torch_compile: bool = False, disable_dropout: bool = True, router_aux_loss_coef: float = 0.0, seed: int = 42, output_dir: Location = 'runs/{model}-{data}-{time}',
     logging_steps: float = 1.0, eval_strategy: Strategy | None = None, eval_steps: float | None = None, remove_unused_columns: bool | None = None, resume: bool = False, overwrite_output_dir: bool = False,
@@ -1109,9 +1118,12 @@ def ppo(
     entity: str | None = None, callbacks: Functions | None = None, push_to_hub: bool = False, hub_model_id: str | None = None, hub_private_repo: bool = True, ref_model: ModelSource | None = None,
     prompt_tokens: list[int] | None = None, min_text_length: int = 0, max_new_tokens: int | None = None, min_reply_budget: int | None = None, judge_template: str | None = None,
     judge_labels: list[str] | None = None, reward_model: Models | None = None, reward_label: Labels | None = None, reward_function: Functions | None = None, reward_timeout: float | None = None,
-    judge: ModelSource | None = None, reference_column: str | None = None, reward_weights: list[float] | None = None, missing_eos_penalty: float = 0.0, mini_batch_size: int | None = None,
-    temperature: float = 1.0, target_kl: float | None = None, normalize_rewards: bool = False, reward_clip: float | None = None, logged_samples: int = 16, num_ppo_epochs: int = 4, kl_coef: float = 0.1,
-    adaptive_kl_target: float | None = None, horizon: int = 10000, gamma: float = 1.0, lam: float = 0.95, cliprange: float = 0.2, cliprange_value: float = 0.2, vf_coef: float = 0.1,
+    judge: ModelSource | None = None, reference_column: str | None = None, reward_weights: list[float] | None = None, missing_eos_penalty: float = 0.0, system_prompt: str | None = None,
+    tools: Functions | None = None, environment: Function | None = None, max_turns: int = 8, tool_timeout: float = 60.0, use_vllm: bool | None = None, vllm_server_base_url: str | None = None,
+    vllm_server_timeout: float = 1200.0, vllm_sync_dir: Location | None = None, max_sampler_logp_gap: float | None = None, mini_batch_size: int | None = None, temperature: float = 1.0, top_k: int = 0,
+    top_p: float = 1.0, overlap_rollouts: bool = False, vllm_importance_sampling_cap: float = 3.0, overlong_buffer: int | None = None, target_kl: float | None = None, normalize_rewards: bool = False,
+    reward_clip: float | None = None, logged_samples: int = 16, num_ppo_epochs: int = 4, kl_coef: float = 0.1, adaptive_kl_target: float | None = None, horizon: int = 10000, gamma: float = 1.0,
+    lam: float = 0.95, cliprange: float = 0.2, cliprange_value: float = 0.2, vf_coef: float = 0.1, value_learning_rate: float | None = None,
 ) -> Run:
     r"""Train a policy on prompts and any reward, with a value head.
 
@@ -1190,12 +1202,13 @@ def ppo(
         lora_modules_to_save: layers to train in full and save; a new head always is
         peft_config: a PEFT configuration such as LoraConfig, or its fields as JSON, instead of the options above
         learning_rate: peak learning rate (default: by the method, the model and LoRA)
-        batch_size: prompts per step (default: 64 for ppo, 8 for grpo)
+        batch_size: prompts per step (default: 64 for ppo, else 8)
         per_device_train_batch_size: times the next option and the processes, sets batch_size
         gradient_accumulation_steps: memory is set by max_batch_tokens, not by this
         num_train_epochs: passes over the data (default: 1.0)
         max_steps: number of steps, instead of epochs, if above 0 (default: -1)
-        lr_scheduler_type: how the learning rate moves after the warm-up [linear, cosine, constant, constant_with_warmup, inverse_sqrt] (default: constant)
+        lr_scheduler_type: how the learning rate moves after the warm-up [linear, cosine, cosine_with_min_lr, constant, constant_with_warmup, inverse_sqrt] (default: constant)
+        min_lr_rate: where cosine_with_min_lr ends, as a share of the peak (default: 0.1)
         warmup_steps: steps of warm-up; below 1, a share of the run (default: 0.0) (also warmup_ratio)
         optim: adamw_torch is torch's fused AdamW; those in 8 or 32 bits are bitsandbytes' [adamw_torch, adamw_torch_fused, adafactor, adamw_8bit, adamw_bnb_8bit, paged_adamw_8bit, paged_adamw_32bit] (default: adamw_torch)
         weight_decay: on matrices, not on biases and norms (default: 0.0)
@@ -1244,14 +1257,29 @@ def ppo(
         judge_labels: the two verdicts, for {a} and for {b} (default: as trained, else A B)
         reward_model: one or more reward models or classifiers (also reward_model_path)
         reward_label: the label whose logit is the reward: one for each classifier, or one for all
-        reward_function: one or more functions, as file.py:name or module:name (also reward_funcs)
+        reward_function: one or more functions, as file.py:name or module:name, or built-in ones (also reward_funcs)
         reward_timeout: seconds that a function may take for a batch (default: no limit)
         judge: a judge: the reward is the chance that a completion wins
         reference_column: what the judge compares each completion with (default: the prompt's other completions, or for a single completion the row's own completion)
-        reward_weights: for the models, then the functions, then the judge (default: 1 each)
+        reward_weights: for the models, the functions, the judge and the environment, in that order (default: 1 each)
         missing_eos_penalty: taken off the reward of a completion that its budget truncated (default: 0.0)
+        system_prompt: a system turn to put in front of every prompt
+        tools: functions that the policy may call, as file.py:name; nothing is sandboxed
+        environment: a class with reset and step that answers and rewards, as file.py:Class
+        max_turns: the policy's turns in an episode (default: 8)
+        tool_timeout: seconds for a call of a tool or an environment (default: 60.0)
+        use_vllm: without the next option, print the command that starts a server
+        vllm_server_base_url: as in http://127.0.0.1:8000
+        vllm_server_timeout: seconds that one request may take (default: 1200.0)
+        vllm_sync_dir: a folder that the server sees too, for the weights (default: a temporary one)
+        max_sampler_logp_gap: stop if the server's log-probabilities are further from ours, per token (default: ten times the first gap, from 0.02 to 0.2)
         mini_batch_size: the most completions in one update (default: all of the step's)
         temperature: of the policy and the reference, to sample and score (default: 1.0)
+        top_k: sample among so many likeliest tokens; 0 for all (default: 0)
+        top_p: sample among the likeliest tokens that have this much probability (default: 1.0)
+        overlap_rollouts: have the server sample the next step during this one's updates, one step stale
+        vllm_importance_sampling_cap: the most weight that a token from the server gets (default: 3.0) (also vllm_importance_sampling_clip_max)
+        overlong_buffer: a penalty on the reward, that grows from 0 to 1 over so many last tokens of the budget (also soft_punish_cache)
         target_kl: end a step's updates once step_kl is over 1.5 times this
         normalize_rewards: by the mean and deviation of all rewards so far (also use_score_norm)
         reward_clip: after that, keep rewards within ± this (also score_clip)
@@ -1265,6 +1293,7 @@ def ppo(
         cliprange: clips a token's probability ratio to 1 ± this (default: 0.2)
         cliprange_value: clips the change in its value (default: 0.2)
         vf_coef: weight of the value loss (default: 0.1)
+        value_learning_rate: the value head's peak learning rate (default: learning_rate)
     """
 
 def grpo(
@@ -1282,7 +1311,7 @@ def grpo(
     weights: dict[str, Any] | None = None, shuffle_by: Literal['row', 'conversation'] = 'row', use_peft: bool = False, merge_adapter: bool = False, lora_r: int = 16, lora_alpha: int = 32,
     lora_dropout: float = 0.0, lora_target_modules: list[str] | None = None, lora_target_parameters: list[str] | None = None, lora_modules_to_save: list[str] | None = None,
     peft_config: PeftSettings | None = None, learning_rate: float | None = None, batch_size: int | None = None, per_device_train_batch_size: int | None = None,
-    gradient_accumulation_steps: int | None = None, num_train_epochs: float = 1.0, max_steps: int = -1, lr_scheduler_type: Schedule = 'constant', warmup_steps: float = 0.0,
+    gradient_accumulation_steps: int | None = None, num_train_epochs: float = 1.0, max_steps: int = -1, lr_scheduler_type: Schedule = 'constant', min_lr_rate: float = 0.1, warmup_steps: float = 0.0,
     optim: Optimizer = 'adamw_torch', weight_decay: float = 0.0, adam_beta1: float = 0.9, adam_beta2: float = 0.999, adam_epsilon: float = 1e-08, max_grad_norm: float = 1.0,
     gradient_checkpointing: bool = False, torch_compile: bool = False, disable_dropout: bool = True, router_aux_loss_coef: float = 0.0, seed: int = 42, output_dir: Location = 'runs/{model}-{data}-{time}',
     logging_steps: float = 1.0, eval_strategy: Strategy | None = None, eval_steps: float | None = None, remove_unused_columns: bool | None = None, resume: bool = False, overwrite_output_dir: bool = False,
@@ -1292,10 +1321,13 @@ def grpo(
     entity: str | None = None, callbacks: Functions | None = None, push_to_hub: bool = False, hub_model_id: str | None = None, hub_private_repo: bool = True, ref_model: ModelSource | None = None,
     prompt_tokens: list[int] | None = None, min_text_length: int = 0, max_new_tokens: int | None = None, min_reply_budget: int | None = None, judge_template: str | None = None,
     judge_labels: list[str] | None = None, reward_model: Models | None = None, reward_label: Labels | None = None, reward_function: Functions | None = None, reward_timeout: float | None = None,
-    judge: ModelSource | None = None, reference_column: str | None = None, reward_weights: list[float] | None = None, missing_eos_penalty: float = 0.0, mini_batch_size: int | None = None,
-    temperature: float = 1.0, target_kl: float | None = None, normalize_rewards: bool = False, reward_clip: float | None = None, logged_samples: int = 16, num_generations: int = 8,
-    num_iterations: int = 1, beta: float = 0.04, epsilon: float = 0.2, epsilon_high: float | None = None, scale_rewards: Literal['group', 'batch', 'none'] | None = None,
-    mask_truncated_completions: bool = False, rloo: bool = False,
+    judge: ModelSource | None = None, reference_column: str | None = None, reward_weights: list[float] | None = None, missing_eos_penalty: float = 0.0, system_prompt: str | None = None,
+    tools: Functions | None = None, environment: Function | None = None, max_turns: int = 8, tool_timeout: float = 60.0, use_vllm: bool | None = None, vllm_server_base_url: str | None = None,
+    vllm_server_timeout: float = 1200.0, vllm_sync_dir: Location | None = None, max_sampler_logp_gap: float | None = None, mini_batch_size: int | None = None, temperature: float = 1.0, top_k: int = 0,
+    top_p: float = 1.0, overlap_rollouts: bool = False, vllm_importance_sampling_cap: float = 3.0, overlong_buffer: int | None = None, target_kl: float | None = None, normalize_rewards: bool = False,
+    reward_clip: float | None = None, logged_samples: int = 16, num_generations: int = 8, num_iterations: int = 1, loss_type: Literal['dapo', 'grpo', 'dr_grpo', 'cispo'] = 'dapo',
+    importance_sampling_level: Literal['token', 'sequence'] = 'token', dynamic_sampling: bool = False, max_sampling_rounds: int = 4, beta: float = 0.04, epsilon: float = 0.2,
+    epsilon_high: float | None = None, scale_rewards: Literal['group', 'batch', 'none'] | None = None, mask_truncated_completions: bool = False, rloo: bool = False,
 ) -> Run:
     r"""Train a policy on prompts and any reward, with GRPO or RLOO.
 
@@ -1374,12 +1406,13 @@ def grpo(
         lora_modules_to_save: layers to train in full and save; a new head always is
         peft_config: a PEFT configuration such as LoraConfig, or its fields as JSON, instead of the options above
         learning_rate: peak learning rate (default: by the method, the model and LoRA)
-        batch_size: prompts per step (default: 64 for ppo, 8 for grpo)
+        batch_size: prompts per step (default: 64 for ppo, else 8)
         per_device_train_batch_size: times the next option and the processes, sets batch_size
         gradient_accumulation_steps: memory is set by max_batch_tokens, not by this
         num_train_epochs: passes over the data (default: 1.0)
         max_steps: number of steps, instead of epochs, if above 0 (default: -1)
-        lr_scheduler_type: how the learning rate moves after the warm-up [linear, cosine, constant, constant_with_warmup, inverse_sqrt] (default: constant)
+        lr_scheduler_type: how the learning rate moves after the warm-up [linear, cosine, cosine_with_min_lr, constant, constant_with_warmup, inverse_sqrt] (default: constant)
+        min_lr_rate: where cosine_with_min_lr ends, as a share of the peak (default: 0.1)
         warmup_steps: steps of warm-up; below 1, a share of the run (default: 0.0) (also warmup_ratio)
         optim: adamw_torch is torch's fused AdamW; those in 8 or 32 bits are bitsandbytes' [adamw_torch, adamw_torch_fused, adafactor, adamw_8bit, adamw_bnb_8bit, paged_adamw_8bit, paged_adamw_32bit] (default: adamw_torch)
         weight_decay: on matrices, not on biases and norms (default: 0.0)
@@ -1428,26 +1461,238 @@ def grpo(
         judge_labels: the two verdicts, for {a} and for {b} (default: as trained, else A B)
         reward_model: one or more reward models or classifiers (also reward_model_path)
         reward_label: the label whose logit is the reward: one for each classifier, or one for all
-        reward_function: one or more functions, as file.py:name or module:name (also reward_funcs)
+        reward_function: one or more functions, as file.py:name or module:name, or built-in ones (also reward_funcs)
         reward_timeout: seconds that a function may take for a batch (default: no limit)
         judge: a judge: the reward is the chance that a completion wins
         reference_column: what the judge compares each completion with (default: the prompt's other completions, or for a single completion the row's own completion)
-        reward_weights: for the models, then the functions, then the judge (default: 1 each)
+        reward_weights: for the models, the functions, the judge and the environment, in that order (default: 1 each)
         missing_eos_penalty: taken off the reward of a completion that its budget truncated (default: 0.0)
+        system_prompt: a system turn to put in front of every prompt
+        tools: functions that the policy may call, as file.py:name; nothing is sandboxed
+        environment: a class with reset and step that answers and rewards, as file.py:Class
+        max_turns: the policy's turns in an episode (default: 8)
+        tool_timeout: seconds for a call of a tool or an environment (default: 60.0)
+        use_vllm: without the next option, print the command that starts a server
+        vllm_server_base_url: as in http://127.0.0.1:8000
+        vllm_server_timeout: seconds that one request may take (default: 1200.0)
+        vllm_sync_dir: a folder that the server sees too, for the weights (default: a temporary one)
+        max_sampler_logp_gap: stop if the server's log-probabilities are further from ours, per token (default: ten times the first gap, from 0.02 to 0.2)
         mini_batch_size: the most completions in one update (default: all of the step's)
         temperature: of the policy and the reference, to sample and score (default: 1.0)
+        top_k: sample among so many likeliest tokens; 0 for all (default: 0)
+        top_p: sample among the likeliest tokens that have this much probability (default: 1.0)
+        overlap_rollouts: have the server sample the next step during this one's updates, one step stale
+        vllm_importance_sampling_cap: the most weight that a token from the server gets (default: 3.0) (also vllm_importance_sampling_clip_max)
+        overlong_buffer: a penalty on the reward, that grows from 0 to 1 over so many last tokens of the budget (also soft_punish_cache)
         target_kl: end a step's updates once step_kl is over 1.5 times this
         normalize_rewards: by the mean and deviation of all rewards so far (also use_score_norm)
         reward_clip: after that, keep rewards within ± this (also score_clip)
         logged_samples: completions of each step that go to samples.jsonl (default: 16)
         num_generations: completions to each prompt (default: 8)
         num_iterations: passes over each step's completions (default: 1)
+        loss_type: dapo averages over tokens, grpo over completions, and dr_grpo over budgets; cispo caps the ratio [dapo, grpo, dr_grpo, cispo] (default: dapo)
+        importance_sampling_level: a ratio for each token, or one for each completion (GSPO) [token, sequence] (default: token)
+        dynamic_sampling: replace groups whose rewards are all equal with those of further prompts
+        max_sampling_rounds: batches of prompts that it may sample in a step (default: 4)
         beta: weight of the KL penalty (default: 0.04)
         epsilon: clips a token's probability ratio to 1 ± this (default: 0.2)
-        epsilon_high: the same upwards (default: epsilon)
+        epsilon_high: the same upwards (default: epsilon); for cispo, the ratio's cap (default: 5)
         scale_rewards: whose deviation divides the advantages (default: group, or none with rloo) [group, batch, none]
         mask_truncated_completions: a completion that its budget truncated counts in its group, but is not trained on
         rloo: leave-one-out advantages, with the KL penalty in the reward
+    """
+
+def online_dpo(
+    *, model: ModelSource = ..., base_model: Location | None = None, tokenizer: TokenizerSource | None = None, model_revision: str | None = None, trust_remote_code: bool = False,
+    dtype: Literal['auto', 'float32', 'bfloat16', 'float16'] = 'auto', bf16: bool = False, fp16: bool = False, load_in_4bit: bool | None = None, load_in_8bit: bool | None = None,
+    bnb_4bit_quant_type: Literal['nf4', 'fp4'] = 'nf4', bnb_4bit_use_double_quant: bool = True, use_cpu: bool = False, fast_path: bool = True, attn_implementation: str | None = None,
+    max_batch_tokens: int | None = None, data: DataSource = ..., dataset_config: str | None = None, dataset_revision: str | None = None, data_dir: str | None = None, split_column: str = 'split',
+    skip_bad_rows: bool = False, sanity_checks: bool = True, encoding: str | None = None, sheet: str | None = None, csv_quoting: bool = True, columns: dict[str, str] | None = None,
+    prompt_template: str | None = None, prefixes: dict[str, str] | None = None, prefix_column: str | None = None, prefer: str | None = None, winner_values: list[str] | None = None,
+    ranked: Literal['best_first', 'worst_first'] | None = None, pairing: Pairing | None = None, threshold: float | None = None, config: Location | None = None, quiet: bool = False,
+    max_length: int | None = None, max_prompt_length: int | None = None, max_completion_length: int | None = None, overlong: Literal['cut', 'drop'] = 'cut', chat_template: str | None = None,
+    chat_template_kwargs: dict[str, Any] | None = None, split_special_tokens: bool | None = None, src_lang: str | None = None, tgt_lang: str | None = None, language_codes: dict[str, str] | None = None,
+    eval_data: DataSource | None = None, dataset_train_split: str | None = None, dataset_test_split: str | None = None, eval_fraction: float | None = None, split_by: str | None = None,
+    split_clusters: bool = True, max_train_rows: int | None = None, max_eval_rows: int | None = None, source_weights: list[float] | None = None, weight_by: str | None = None,
+    weights: dict[str, Any] | None = None, shuffle_by: Literal['row', 'conversation'] = 'row', use_peft: bool = False, merge_adapter: bool = False, lora_r: int = 16, lora_alpha: int = 32,
+    lora_dropout: float = 0.0, lora_target_modules: list[str] | None = None, lora_target_parameters: list[str] | None = None, lora_modules_to_save: list[str] | None = None,
+    peft_config: PeftSettings | None = None, learning_rate: float | None = None, batch_size: int | None = None, per_device_train_batch_size: int | None = None,
+    gradient_accumulation_steps: int | None = None, num_train_epochs: float = 1.0, max_steps: int = -1, lr_scheduler_type: Schedule = 'constant', min_lr_rate: float = 0.1, warmup_steps: float = 0.0,
+    optim: Optimizer = 'adamw_torch', weight_decay: float = 0.0, adam_beta1: float = 0.9, adam_beta2: float = 0.999, adam_epsilon: float = 1e-08, max_grad_norm: float = 1.0,
+    gradient_checkpointing: bool = False, torch_compile: bool = False, disable_dropout: bool = True, router_aux_loss_coef: float = 0.0, seed: int = 42, output_dir: Location = 'runs/{model}-{data}-{time}',
+    logging_steps: float = 1.0, eval_strategy: Strategy | None = None, eval_steps: float | None = None, remove_unused_columns: bool | None = None, resume: bool = False, overwrite_output_dir: bool = False,
+    dry_run: bool = False, save_strategy: Strategy | None = None, save_steps: float | None = None, save_minutes: float | None = None, save_total_limit: int | None = None,
+    load_best_model_at_end: bool = False, metric_for_best_model: str | None = None, greater_is_better: bool | None = None, early_stopping_patience: int | None = None,
+    early_stopping_threshold: float = 0.0, fsdp: bool = False, deepspeed: Settings | None = None, report_to: Names = 'none', run_name: str | None = None, project: str | None = None,
+    entity: str | None = None, callbacks: Functions | None = None, push_to_hub: bool = False, hub_model_id: str | None = None, hub_private_repo: bool = True, ref_model: ModelSource | None = None,
+    prompt_tokens: list[int] | None = None, min_text_length: int = 0, max_new_tokens: int | None = None, min_reply_budget: int | None = None, judge_template: str | None = None,
+    judge_labels: list[str] | None = None, reward_model: Models | None = None, reward_label: Labels | None = None, reward_function: Functions | None = None, reward_timeout: float | None = None,
+    judge: ModelSource | None = None, reference_column: str | None = None, reward_weights: list[float] | None = None, missing_eos_penalty: float = 0.0, system_prompt: str | None = None,
+    tools: Functions | None = None, environment: Function | None = None, max_turns: int = 8, tool_timeout: float = 60.0, use_vllm: bool | None = None, vllm_server_base_url: str | None = None,
+    vllm_server_timeout: float = 1200.0, vllm_sync_dir: Location | None = None, max_sampler_logp_gap: float | None = None, mini_batch_size: int | None = None, temperature: float = 1.0, top_k: int = 0,
+    top_p: float = 1.0, overlap_rollouts: bool = False, vllm_importance_sampling_cap: float = 3.0, overlong_buffer: int | None = None, target_kl: float | None = None, normalize_rewards: bool = False,
+    reward_clip: float | None = None, logged_samples: int = 16, beta: float = 0.1,
+) -> Run:
+    r"""Train with DPO on the policy's own pairs, ranked by a reward.
+
+    Returns a `Run`, with the folder, the summary and the trained model.
+
+    Example:
+        preftune.online_dpo(model="distilbert/distilgpt2", data="prompts.jsonl", reward_model="runs/reward")
+
+    Args:
+        model: a hub id, or a model, adapter, run or checkpoint folder (also model_name_or_path)
+        base_model: the base of an adapter, instead of the one that the adapter names
+        tokenizer: a tokenizer other than the model's own (also tokenizer_name, processing_class)
+        model_revision: branch, tag or commit on the hub (also revision)
+        trust_remote_code: run code that comes with the model
+        dtype: precision of the arithmetic; auto is bfloat16 on a CUDA device that has it, else float32 [auto, float32, bfloat16, float16] (default: auto) (also torch_dtype, bnb_4bit_compute_dtype)
+        bf16: same as dtype bfloat16
+        fp16: same as dtype float16
+        load_in_4bit: keep frozen weights in 4 bits, for QLoRA (default: as trained)
+        load_in_8bit: or in 8 bits
+        bnb_4bit_quant_type: the 4-bit format [nf4, fp4] (default: nf4)
+        bnb_4bit_use_double_quant: quantise its scales too (default: True) (also use_bnb_nested_quant)
+        use_cpu: stay on the CPU even if there is a GPU
+        fast_path: compute each token once; false runs the model the plain, padded way (default: True)
+        attn_implementation: transformers' attention for the plain path: eager, sdpa, flash_attention_2
+        max_batch_tokens: tokens in a micro-batch; lower it if out of memory (default: by device and free memory)
+        data: one or more files, folders, globs, hub ids or save_to_disk folders (also dataset_name)
+        dataset_config: the configuration of a data set on the hub
+        dataset_revision: its branch, tag or commit
+        data_dir: the subfolder to read, of a folder or a data set on the hub
+        split_column: the column that says which split a row is in, or none (default: split)
+        skip_bad_rows: count and leave out rows that cannot be read, instead of stopping
+        sanity_checks: false takes texts as they are, even an empty prompt or a spreadsheet's error (default: True)
+        encoding: of a text file (default: detected, with a warning unless it is Unicode)
+        sheet: of a workbook (default: the one with the most known columns)
+        csv_quoting: false takes a table's double quotes as part of the text (default: True)
+        columns: which column is which, as in {"prompt": "info.post", "chosen": "good"}
+        prompt_template: make the prompt from columns, as in 'Q: {question}\nA:'
+        prefixes: text before the prompt, by a column's value, as in {"en": "Detoxify: "}
+        prefix_column: the column that picks the prefix (default: lang)
+        prefer: the winner, score or label that counts, if there are several
+        winner_values: the winner's value for each completion in turn, then any for a tie; or negative positive
+        ranked: the order of a bare list of completions [best_first, worst_first]
+        pairing: which of a prompt's completions become pairs (default: best_worst) [best_worst, best_next, all]
+        threshold: turn scores into labels: good from this score up
+        config: a YAML file of options, or the name of a shipped recipe; flags win over it
+        quiet: print no progress or notes: only warnings, errors and the result
+        max_length: tokens of prompt and completion together; for an encoder-decoder, of each (default: as trained, else 1024 or the model's limit) (also max_seq_length)
+        max_prompt_length: tokens of the prompt alone (also max_source_length)
+        max_completion_length: tokens of each completion alone (also max_target_length)
+        overlong: a row over a limit is truncated (cut) or dropped [cut, drop] (default: cut)
+        chat_template: auto, none (strings stay as they are), chatml, or Jinja as a file or as text (default: as trained, else auto)
+        chat_template_kwargs: variables for the chat template, as JSON
+        split_special_tokens: read control tokens in the data as plain text; false for templated text (default: true)
+        src_lang: for NLLB and M2M100, the prompt's language: a code, or a column as '{lang}'
+        tgt_lang: the completion's language, likewise (default: the prompt's)
+        language_codes: the model's code for each such value, as in {"en": "eng_Latn"}
+        eval_data: held-out data, named like data
+        dataset_train_split: the split to train on (default: train)
+        dataset_test_split: the split to evaluate on (default: valid* or dev, if there is one)
+        eval_fraction: share of the training prompts to hold out; 0 for no evaluation (default: 0.05 from 200 rows up, if there is no other held-out data)
+        split_by: a column whose rows stay on one side of that split
+        split_clusters: keep rows that share a conversation or a completion, or nearly a prompt, on one side; false goes by the exact prompt alone (default: True)
+        max_train_rows: train on a random sample of this size (also max_train_samples, max_samples)
+        max_eval_rows: evaluate on a random sample of this size (also max_eval_samples)
+        source_weights: each source's share of the rows that are drawn
+        weight_by: a column whose values get shares instead, such as lang
+        weights: those shares, as in {"en": 1, "de": 3} (default: equal)
+        shuffle_by: conversation keeps a conversation's rows together, so that a step reads their turns once [row, conversation] (default: row)
+        use_peft: train a LoRA adapter instead of all weights
+        merge_adapter: fold the adapter that model names into its base, and train a new one
+        lora_r: rank (default: 16)
+        lora_alpha: the adapter is scaled by alpha / rank (default: 32)
+        lora_dropout: dropout on the adapter's input (default: 0.0)
+        lora_target_modules: layers to adapt (default: every linear layer but the head)
+        lora_target_parameters: weights to adapt that are in no linear layer, such as experts.gate_up_proj and experts.down_proj
+        lora_modules_to_save: layers to train in full and save; a new head always is
+        peft_config: a PEFT configuration such as LoraConfig, or its fields as JSON, instead of the options above
+        learning_rate: peak learning rate (default: by the method, the model and LoRA)
+        batch_size: prompts per step (default: 64 for ppo, else 8)
+        per_device_train_batch_size: times the next option and the processes, sets batch_size
+        gradient_accumulation_steps: memory is set by max_batch_tokens, not by this
+        num_train_epochs: passes over the data (default: 1.0)
+        max_steps: number of steps, instead of epochs, if above 0 (default: -1)
+        lr_scheduler_type: how the learning rate moves after the warm-up [linear, cosine, cosine_with_min_lr, constant, constant_with_warmup, inverse_sqrt] (default: constant)
+        min_lr_rate: where cosine_with_min_lr ends, as a share of the peak (default: 0.1)
+        warmup_steps: steps of warm-up; below 1, a share of the run (default: 0.0) (also warmup_ratio)
+        optim: adamw_torch is torch's fused AdamW; those in 8 or 32 bits are bitsandbytes' [adamw_torch, adamw_torch_fused, adafactor, adamw_8bit, adamw_bnb_8bit, paged_adamw_8bit, paged_adamw_32bit] (default: adamw_torch)
+        weight_decay: on matrices, not on biases and norms (default: 0.0)
+        adam_beta1: decay of the gradient's mean (default: 0.9)
+        adam_beta2: decay of the gradient's square (default: 0.999)
+        adam_epsilon: added to AdamW's denominator (default: 1e-08)
+        max_grad_norm: clip the gradient to this norm; 0 for no clipping (default: 1.0)
+        gradient_checkpointing: recompute activations: less memory, a third more time
+        torch_compile: compile the norms and feed-forward blocks: a slower start, for long runs on a GPU
+        disable_dropout: keep the model's dropout off (default: True)
+        router_aux_loss_coef: for a mixture of experts, the weight of its routers' load-balancing loss (default: 0.0)
+        seed: for new weights, the order of rows and the split (default: 42)
+        output_dir: the run folder; {model}, {data} and {time} are filled in (default: runs/{model}-{data}-{time})
+        logging_steps: steps per line of metrics; below 1, a share of the run (default: 1.0)
+        eval_strategy: when to evaluate besides before and after (default: steps with eval_steps, else epoch) [no, steps, epoch] (also evaluation_strategy)
+        eval_steps: steps between evaluations (default: logging_steps)
+        remove_unused_columns: has no effect; accepted so that transformers' command lines work
+        resume: go on with the run in output_dir, if there is one, from its latest checkpoint (also resume_from_checkpoint)
+        overwrite_output_dir: replace the preftune run in output_dir; any other file there stays
+        dry_run: try the heaviest step and a save, and say what the run would take
+        save_strategy: when to write a checkpoint (default: steps with save_steps, else by time) [no, steps, epoch]
+        save_steps: steps between checkpoints (default: 500)
+        save_minutes: the most minutes between checkpoints (default: 30, without the two above)
+        save_total_limit: checkpoints to keep; the best and the latest stay anyway (default: all; by time, 2)
+        load_best_model_at_end: save the weights of the best evaluation, not the last
+        metric_for_best_model: the held-out metric that says which is best (default: loss, or reward)
+        greater_is_better: of that metric (default: by its name)
+        early_stopping_patience: stop after so many evaluations without a gain in it
+        early_stopping_threshold: a gain must be larger than this (default: 0.0)
+        fsdp: shard the weights and the optimizer with FSDP2
+        deepspeed: or with DeepSpeed ZeRO, from this JSON file; none for neither
+        report_to: any of wandb, tensorboard, mlflow, to get the metrics and samples too (default: none)
+        run_name: the run's name there (default: the folder's)
+        project: its project or experiment (default: $WANDB_PROJECT, else preftune) (also wandb_project)
+        entity: its team or user in wandb (also wandb_entity)
+        callbacks: functions that get each line of metrics.jsonl, and may raise preftune.StopTraining
+        push_to_hub: upload the model and its card; never data, samples or the report
+        hub_model_id: the repository (default: the folder's name, under your account)
+        hub_private_repo: false lets it be public (default: True)
+        ref_model: the model to stay close to (default: model as it is at the start)
+        prompt_tokens: make the prompt a text's first N tokens; of two numbers, N is drawn for each row
+        min_text_length: with prompt_tokens, leave out texts of fewer characters (default: 0)
+        max_new_tokens: a completion's budget (default: max_completion_length, else 128 or half of max_length) (also response_length)
+        min_reply_budget: draw each row's budget between this and max_new_tokens
+        judge_template: the question, with {prompt}, {a} and {b} (default: as trained, else 'POST: {prompt}\n\nRESPONSE A: {a}\n\nRESPONSE B: {b}\n\nWhich response is better? RESPONSE')
+        judge_labels: the two verdicts, for {a} and for {b} (default: as trained, else A B)
+        reward_model: one or more reward models or classifiers (also reward_model_path)
+        reward_label: the label whose logit is the reward: one for each classifier, or one for all
+        reward_function: one or more functions, as file.py:name or module:name, or built-in ones (also reward_funcs)
+        reward_timeout: seconds that a function may take for a batch (default: no limit)
+        judge: a judge: the reward is the chance that a completion wins
+        reference_column: what the judge compares each completion with (default: the prompt's other completions, or for a single completion the row's own completion)
+        reward_weights: for the models, the functions, the judge and the environment, in that order (default: 1 each)
+        missing_eos_penalty: taken off the reward of a completion that its budget truncated (default: 0.0)
+        system_prompt: a system turn to put in front of every prompt
+        tools: functions that the policy may call, as file.py:name; nothing is sandboxed
+        environment: a class with reset and step that answers and rewards, as file.py:Class
+        max_turns: the policy's turns in an episode (default: 8)
+        tool_timeout: seconds for a call of a tool or an environment (default: 60.0)
+        use_vllm: without the next option, print the command that starts a server
+        vllm_server_base_url: as in http://127.0.0.1:8000
+        vllm_server_timeout: seconds that one request may take (default: 1200.0)
+        vllm_sync_dir: a folder that the server sees too, for the weights (default: a temporary one)
+        max_sampler_logp_gap: stop if the server's log-probabilities are further from ours, per token (default: ten times the first gap, from 0.02 to 0.2)
+        mini_batch_size: the most completions in one update (default: all of the step's)
+        temperature: of the policy and the reference, to sample and score (default: 1.0)
+        top_k: sample among so many likeliest tokens; 0 for all (default: 0)
+        top_p: sample among the likeliest tokens that have this much probability (default: 1.0)
+        overlap_rollouts: have the server sample the next step during this one's updates, one step stale
+        vllm_importance_sampling_cap: the most weight that a token from the server gets (default: 3.0) (also vllm_importance_sampling_clip_max)
+        overlong_buffer: a penalty on the reward, that grows from 0 to 1 over so many last tokens of the budget (also soft_punish_cache)
+        target_kl: end a step's updates once step_kl is over 1.5 times this
+        normalize_rewards: by the mean and deviation of all rewards so far (also use_score_norm)
+        reward_clip: after that, keep rewards within ± this (also score_clip)
+        logged_samples: completions of each step that go to samples.jsonl (default: 16)
+        beta: higher stays closer to the reference (default: 0.1)
     """
 
 def train(
@@ -1465,15 +1710,15 @@ def train(
     weights: dict[str, Any] | None = None, shuffle_by: Literal['row', 'conversation'] = 'row', use_peft: bool = False, merge_adapter: bool = False, lora_r: int = 16, lora_alpha: int = 32,
     lora_dropout: float = 0.0, lora_target_modules: list[str] | None = None, lora_target_parameters: list[str] | None = None, lora_modules_to_save: list[str] | None = None,
     peft_config: PeftSettings | None = None, learning_rate: float | None = None, batch_size: int | None = None, per_device_train_batch_size: int | None = None,
-    gradient_accumulation_steps: int | None = None, num_train_epochs: float = 1.0, max_steps: int = -1, lr_scheduler_type: Schedule = 'linear', warmup_steps: float = 0.0, optim: Optimizer = 'adamw_torch',
-    weight_decay: float = 0.0, adam_beta1: float = 0.9, adam_beta2: float = 0.999, adam_epsilon: float = 1e-08, max_grad_norm: float = 1.0, gradient_checkpointing: bool = False,
-    torch_compile: bool = False, disable_dropout: bool = True, router_aux_loss_coef: float = 0.0, seed: int = 42, output_dir: Location = 'runs/{model}-{data}-{time}', logging_steps: float = 1.0,
-    eval_strategy: Strategy | None = None, eval_steps: float | None = None, remove_unused_columns: bool | None = None, resume: bool = False, overwrite_output_dir: bool = False, dry_run: bool = False,
-    save_strategy: Strategy | None = None, save_steps: float | None = None, save_minutes: float | None = None, save_total_limit: int | None = None, load_best_model_at_end: bool = False,
-    metric_for_best_model: str | None = None, greater_is_better: bool | None = None, early_stopping_patience: int | None = None, early_stopping_threshold: float = 0.0, fsdp: bool = False,
-    deepspeed: Settings | None = None, report_to: Names = 'none', run_name: str | None = None, project: str | None = None, entity: str | None = None, callbacks: Functions | None = None,
-    push_to_hub: bool = False, hub_model_id: str | None = None, hub_private_repo: bool = True, predict_with_generate: bool | None = None, max_new_tokens: int | None = None, num_beams: int = 1,
-    logged_samples: int = 4, ref_model: ModelSource | None = None, loss_function: Function | None = None, **options: Any,
+    gradient_accumulation_steps: int | None = None, num_train_epochs: float = 1.0, max_steps: int = -1, lr_scheduler_type: Schedule = 'linear', min_lr_rate: float = 0.1, warmup_steps: float = 0.0,
+    optim: Optimizer = 'adamw_torch', weight_decay: float = 0.0, adam_beta1: float = 0.9, adam_beta2: float = 0.999, adam_epsilon: float = 1e-08, max_grad_norm: float = 1.0,
+    gradient_checkpointing: bool = False, torch_compile: bool = False, disable_dropout: bool = True, router_aux_loss_coef: float = 0.0, seed: int = 42, output_dir: Location = 'runs/{model}-{data}-{time}',
+    logging_steps: float = 1.0, eval_strategy: Strategy | None = None, eval_steps: float | None = None, remove_unused_columns: bool | None = None, resume: bool = False, overwrite_output_dir: bool = False,
+    dry_run: bool = False, save_strategy: Strategy | None = None, save_steps: float | None = None, save_minutes: float | None = None, save_total_limit: int | None = None,
+    load_best_model_at_end: bool = False, metric_for_best_model: str | None = None, greater_is_better: bool | None = None, early_stopping_patience: int | None = None,
+    early_stopping_threshold: float = 0.0, fsdp: bool = False, deepspeed: Settings | None = None, report_to: Names = 'none', run_name: str | None = None, project: str | None = None,
+    entity: str | None = None, callbacks: Functions | None = None, push_to_hub: bool = False, hub_model_id: str | None = None, hub_private_repo: bool = True, predict_with_generate: bool | None = None,
+    max_new_tokens: int | None = None, num_beams: int = 1, logged_samples: int = 4, ref_model: ModelSource | None = None, loss_function: Function | None = None, **options: Any,
 ) -> Run:
     r"""Train with a method of your own.
 
@@ -1558,7 +1803,8 @@ def train(
         gradient_accumulation_steps: memory is set by max_batch_tokens, not by this
         num_train_epochs: passes over the data (default: 1.0)
         max_steps: number of steps, instead of epochs, if above 0 (default: -1)
-        lr_scheduler_type: how the learning rate moves after the warm-up [linear, cosine, constant, constant_with_warmup, inverse_sqrt] (default: linear)
+        lr_scheduler_type: how the learning rate moves after the warm-up [linear, cosine, cosine_with_min_lr, constant, constant_with_warmup, inverse_sqrt] (default: linear)
+        min_lr_rate: where cosine_with_min_lr ends, as a share of the peak (default: 0.1)
         warmup_steps: steps of warm-up; below 1, a share of the run (default: 0.0) (also warmup_ratio)
         optim: adamw_torch is torch's fused AdamW; those in 8 or 32 bits are bitsandbytes' [adamw_torch, adamw_torch_fused, adafactor, adamw_8bit, adamw_bnb_8bit, paged_adamw_8bit, paged_adamw_32bit] (default: adamw_torch)
         weight_decay: on matrices, not on biases and norms (default: 0.0)
@@ -1637,8 +1883,10 @@ def generate(
     language_codes: dict[str, str] | None = None, prompt_tokens: list[int] | None = None, min_text_length: int = 0, max_new_tokens: int | None = None, min_reply_budget: int | None = None,
     judge_template: str | None = None, judge_labels: list[str] | None = None, reward_model: Models | None = None, reward_label: Labels | None = None, reward_function: Functions | None = None,
     reward_timeout: float | None = None, judge: ModelSource | None = None, reference_column: str | None = None, reward_weights: list[float] | None = None, missing_eos_penalty: float = 0.0,
-    num_samples: int = 1, do_sample: bool | None = None, temperature: float = 1.0, top_k: int = 0, top_p: float = 1.0, num_beams: int = 1, length_penalty: float = 1.0, seed: int = 42,
-    prompt: str | None = None, system_prompt: str | None = None, output: Location | None = None, column_prefix: str | None = None, resume: bool = True, keep_all: bool = False,
+    system_prompt: str | None = None, tools: Functions | None = None, environment: Function | None = None, max_turns: int = 8, tool_timeout: float = 60.0, use_vllm: bool | None = None,
+    vllm_server_base_url: str | None = None, vllm_server_timeout: float = 1200.0, vllm_sync_dir: Location | None = None, max_sampler_logp_gap: float | None = None, num_samples: int = 1,
+    do_sample: bool | None = None, temperature: float = 1.0, top_k: int = 0, top_p: float = 1.0, num_beams: int = 1, length_penalty: float = 1.0, seed: int = 42, prompt: str | None = None,
+    output: Location | None = None, column_prefix: str | None = None, resume: bool = True, keep_all: bool = False,
 ) -> list[dict[str, Any]]:
     r"""Add a policy's completion to every row.
 
@@ -1704,12 +1952,22 @@ def generate(
         judge_labels: the two verdicts, for {a} and for {b} (default: as trained, else A B)
         reward_model: one or more reward models or classifiers (also reward_model_path)
         reward_label: the label whose logit is the reward: one for each classifier, or one for all
-        reward_function: one or more functions, as file.py:name or module:name (also reward_funcs)
+        reward_function: one or more functions, as file.py:name or module:name, or built-in ones (also reward_funcs)
         reward_timeout: seconds that a function may take for a batch (default: no limit)
         judge: a judge: the reward is the chance that a completion wins
         reference_column: what the judge compares each completion with (default: the prompt's other completions, or for a single completion the row's own completion)
-        reward_weights: for the models, then the functions, then the judge (default: 1 each)
+        reward_weights: for the models, the functions, the judge and the environment, in that order (default: 1 each)
         missing_eos_penalty: taken off the reward of a completion that its budget truncated (default: 0.0)
+        system_prompt: a system turn to put in front of every prompt
+        tools: functions that the policy may call, as file.py:name; nothing is sandboxed
+        environment: a class with reset and step that answers and rewards, as file.py:Class
+        max_turns: the policy's turns in an episode (default: 8)
+        tool_timeout: seconds for a call of a tool or an environment (default: 60.0)
+        use_vllm: without the next option, print the command that starts a server
+        vllm_server_base_url: as in http://127.0.0.1:8000
+        vllm_server_timeout: seconds that one request may take (default: 1200.0)
+        vllm_sync_dir: a folder that the server sees too, for the weights (default: a temporary one)
+        max_sampler_logp_gap: stop if the server's log-probabilities are further from ours, per token (default: ten times the first gap, from 0.02 to 0.2)
         num_samples: completions to each prompt (default: 1) (also num_return_sequences, best_of)
         do_sample: false takes the likeliest token each time (default: true, without beams)
         temperature: divides the logits; 0 is greedy (default: 1.0)
@@ -1719,7 +1977,6 @@ def generate(
         length_penalty: a beam's score is divided by its length to this power (default: 1.0)
         seed: for the samples, budgets and openings (default: 42)
         prompt: one prompt, instead of data
-        system_prompt: a system turn to put in front of every prompt
         output: a new .jsonl or .csv file (default: standard output)
         column_prefix: put in front of the names of the new columns
         resume: continue an interrupted job with this output; false starts it again (default: True)
@@ -1904,6 +2161,7 @@ def pairs(
     language_codes: dict[str, str] | None = None, prompt_tokens: list[int] | None = None, min_text_length: int = 0, max_new_tokens: int | None = None, min_reply_budget: int | None = None,
     judge_template: str | None = None, judge_labels: list[str] | None = None, reward_model: Models | None = None, reward_label: Labels | None = None, reward_function: Functions | None = None,
     reward_timeout: float | None = None, judge: ModelSource | None = None, reference_column: str | None = None, reward_weights: list[float] | None = None, missing_eos_penalty: float = 0.0,
+    use_vllm: bool | None = None, vllm_server_base_url: str | None = None, vllm_server_timeout: float = 1200.0, vllm_sync_dir: Location | None = None, max_sampler_logp_gap: float | None = None,
     num_samples: int = ..., do_sample: bool | None = None, temperature: float = 1.0, top_k: int = 0, top_p: float = 1.0, num_beams: int = 1, length_penalty: float = 1.0, seed: int = 42,
     output: Location | None = None, min_gap: float = 0.0, keep_columns: list[str] | None = None, resume: bool = True,
 ) -> list[dict[str, Any]]:
@@ -1971,12 +2229,17 @@ def pairs(
         judge_labels: the two verdicts, for {a} and for {b} (default: as trained, else A B)
         reward_model: one or more reward models or classifiers (also reward_model_path)
         reward_label: the label whose logit is the reward: one for each classifier, or one for all
-        reward_function: one or more functions, as file.py:name or module:name (also reward_funcs)
+        reward_function: one or more functions, as file.py:name or module:name, or built-in ones (also reward_funcs)
         reward_timeout: seconds that a function may take for a batch (default: no limit)
         judge: a judge: the reward is the chance that a completion wins
         reference_column: without a reward, the chosen completion; with a judge, what it compares each completion with
-        reward_weights: for the models, then the functions, then the judge (default: 1 each)
+        reward_weights: for the models, the functions, the judge and the environment, in that order (default: 1 each)
         missing_eos_penalty: taken off the reward of a completion that its budget truncated (default: 0.0)
+        use_vllm: without the next option, print the command that starts a server
+        vllm_server_base_url: as in http://127.0.0.1:8000
+        vllm_server_timeout: seconds that one request may take (default: 1200.0)
+        vllm_sync_dir: a folder that the server sees too, for the weights (default: a temporary one)
+        max_sampler_logp_gap: stop if the server's log-probabilities are further from ours, per token (default: ten times the first gap, from 0.02 to 0.2)
         num_samples: completions to each prompt (default: with a reward 4, or all the beams; else 1) (also num_return_sequences, num_generations)
         do_sample: false takes the likeliest token each time (default: true, without beams)
         temperature: divides the logits; 0 is greedy (default: 1.0)
@@ -2004,8 +2267,10 @@ def compare(
     language_codes: dict[str, str] | None = None, prompt_tokens: list[int] | None = None, min_text_length: int = 0, max_new_tokens: int | None = None, min_reply_budget: int | None = None,
     judge_template: str | None = None, judge_labels: list[str] | None = None, reward_model: Models | None = None, reward_label: Labels | None = None, reward_function: Functions | None = None,
     reward_timeout: float | None = None, judge: ModelSource | None = None, reference_column: str | None = None, reward_weights: list[float] | None = None, missing_eos_penalty: float = 0.0,
-    num_samples: int = 1, do_sample: bool | None = None, temperature: float = 1.0, top_k: int = 0, top_p: float = 1.0, num_beams: int = 1, length_penalty: float = 1.0, seed: int = 42,
-    by: str | None = None, max_eval_rows: int | None = None, json: bool = False, baseline: ModelSource | None = None, preview: int = 3, output: Location | None = None,
+    system_prompt: str | None = None, tools: Functions | None = None, environment: Function | None = None, max_turns: int = 8, tool_timeout: float = 60.0, use_vllm: bool | None = None,
+    vllm_server_base_url: str | None = None, vllm_server_timeout: float = 1200.0, vllm_sync_dir: Location | None = None, max_sampler_logp_gap: float | None = None, num_samples: int = 1,
+    do_sample: bool | None = None, temperature: float = 1.0, top_k: int = 0, top_p: float = 1.0, num_beams: int = 1, length_penalty: float = 1.0, seed: int = 42, by: str | None = None,
+    max_eval_rows: int | None = None, json: bool = False, baseline: ModelSource | None = None, preview: int = 3, output: Location | None = None,
 ) -> dict[str, Any]:
     r"""Say whether one policy beats another.
 
@@ -2071,12 +2336,22 @@ def compare(
         judge_labels: the two verdicts, for {a} and for {b} (default: as trained, else A B)
         reward_model: one or more reward models or classifiers (also reward_model_path)
         reward_label: the label whose logit is the reward: one for each classifier, or one for all
-        reward_function: one or more functions, as file.py:name or module:name (also reward_funcs)
+        reward_function: one or more functions, as file.py:name or module:name, or built-in ones (also reward_funcs)
         reward_timeout: seconds that a function may take for a batch (default: no limit)
         judge: a judge: the reward is the chance that a completion wins
         reference_column: what the judge compares each completion with (default: the prompt's other completions, or for a single completion the row's own completion)
-        reward_weights: for the models, then the functions, then the judge (default: 1 each)
+        reward_weights: for the models, the functions, the judge and the environment, in that order (default: 1 each)
         missing_eos_penalty: taken off the reward of a completion that its budget truncated (default: 0.0)
+        system_prompt: a system turn to put in front of every prompt
+        tools: functions that the policy may call, as file.py:name; nothing is sandboxed
+        environment: a class with reset and step that answers and rewards, as file.py:Class
+        max_turns: the policy's turns in an episode (default: 8)
+        tool_timeout: seconds for a call of a tool or an environment (default: 60.0)
+        use_vllm: without the next option, print the command that starts a server
+        vllm_server_base_url: as in http://127.0.0.1:8000
+        vllm_server_timeout: seconds that one request may take (default: 1200.0)
+        vllm_sync_dir: a folder that the server sees too, for the weights (default: a temporary one)
+        max_sampler_logp_gap: stop if the server's log-probabilities are further from ours, per token (default: ten times the first gap, from 0.02 to 0.2)
         num_samples: completions to each prompt (default: 1) (also num_return_sequences, best_of)
         do_sample: false takes the likeliest token each time (default: true, without beams)
         temperature: divides the logits; 0 is greedy (default: 1.0)
@@ -2370,7 +2645,8 @@ class PPOTrainer(StepAPI):
         peft_config: a PEFT configuration such as LoraConfig, or its fields as JSON, instead of the options above
         learning_rate: peak learning rate (default: by the method, the model and LoRA)
         max_steps: number of steps, instead of epochs, if above 0 (default: -1)
-        lr_scheduler_type: how the learning rate moves after the warm-up [linear, cosine, constant, constant_with_warmup, inverse_sqrt] (default: constant)
+        lr_scheduler_type: how the learning rate moves after the warm-up [linear, cosine, cosine_with_min_lr, constant, constant_with_warmup, inverse_sqrt] (default: constant)
+        min_lr_rate: where cosine_with_min_lr ends, as a share of the peak (default: 0.1)
         warmup_steps: steps of warm-up; below 1, a share of the run (default: 0.0) (also warmup_ratio)
         optim: adamw_torch is torch's fused AdamW; those in 8 or 32 bits are bitsandbytes' [adamw_torch, adamw_torch_fused, adafactor, adamw_8bit, adamw_bnb_8bit, paged_adamw_8bit, paged_adamw_32bit] (default: adamw_torch)
         weight_decay: on matrices, not on biases and norms (default: 0.0)
@@ -2413,8 +2689,22 @@ class PPOTrainer(StepAPI):
         judge_template: the question, with {prompt}, {a} and {b} (default: as trained, else 'POST: {prompt}\n\nRESPONSE A: {a}\n\nRESPONSE B: {b}\n\nWhich response is better? RESPONSE')
         judge_labels: the two verdicts, for {a} and for {b} (default: as trained, else A B)
         missing_eos_penalty: taken off the reward of a completion that its budget truncated (default: 0.0)
+        system_prompt: a system turn to put in front of every prompt
+        tools: functions that the policy may call, as file.py:name; nothing is sandboxed
+        environment: a class with reset and step that answers and rewards, as file.py:Class
+        max_turns: the policy's turns in an episode (default: 8)
+        tool_timeout: seconds for a call of a tool or an environment (default: 60.0)
+        use_vllm: without the next option, print the command that starts a server
+        vllm_server_base_url: as in http://127.0.0.1:8000
+        vllm_server_timeout: seconds that one request may take (default: 1200.0)
+        vllm_sync_dir: a folder that the server sees too, for the weights (default: a temporary one)
+        max_sampler_logp_gap: stop if the server's log-probabilities are further from ours, per token (default: ten times the first gap, from 0.02 to 0.2)
         mini_batch_size: the most completions in one update (default: all of the step's)
         temperature: of the policy and the reference, to sample and score (default: 1.0)
+        top_k: sample among so many likeliest tokens; 0 for all (default: 0)
+        top_p: sample among the likeliest tokens that have this much probability (default: 1.0)
+        vllm_importance_sampling_cap: the most weight that a token from the server gets (default: 3.0) (also vllm_importance_sampling_clip_max)
+        overlong_buffer: a penalty on the reward, that grows from 0 to 1 over so many last tokens of the budget (also soft_punish_cache)
         target_kl: end a step's updates once step_kl is over 1.5 times this
         normalize_rewards: by the mean and deviation of all rewards so far (also use_score_norm)
         reward_clip: after that, keep rewards within ± this (also score_clip)
@@ -2428,6 +2718,7 @@ class PPOTrainer(StepAPI):
         cliprange: clips a token's probability ratio to 1 ± this (default: 0.2)
         cliprange_value: clips the change in its value (default: 0.2)
         vf_coef: weight of the value loss (default: 0.1)
+        value_learning_rate: the value head's peak learning rate (default: learning_rate)
     """
     method: ClassVar[type[OnlineMethod]]
     def __init__(
@@ -2439,17 +2730,20 @@ class PPOTrainer(StepAPI):
         chat_template: str | None = None, chat_template_kwargs: dict[str, Any] | None = None, split_special_tokens: bool | None = None, src_lang: str | None = None, tgt_lang: str | None = None,
         language_codes: dict[str, str] | None = None, use_peft: bool = False, merge_adapter: bool = False, lora_r: int = 16, lora_alpha: int = 32, lora_dropout: float = 0.0,
         lora_target_modules: list[str] | None = None, lora_target_parameters: list[str] | None = None, lora_modules_to_save: list[str] | None = None, peft_config: PeftSettings | None = None,
-        learning_rate: float | None = None, max_steps: int = -1, lr_scheduler_type: Schedule = 'constant', warmup_steps: float = 0.0, optim: Optimizer = 'adamw_torch', weight_decay: float = 0.0,
-        adam_beta1: float = 0.9, adam_beta2: float = 0.999, adam_epsilon: float = 1e-08, max_grad_norm: float = 1.0, gradient_checkpointing: bool = False, torch_compile: bool = False,
-        disable_dropout: bool = True, router_aux_loss_coef: float = 0.0, seed: int = 42, output_dir: Location = 'runs/{model}-{data}-{time}', remove_unused_columns: bool | None = None, resume: bool = False,
-        overwrite_output_dir: bool = False, dry_run: bool = False, save_strategy: Strategy | None = None, save_steps: float | None = None, save_minutes: float | None = None,
-        save_total_limit: int | None = None, load_best_model_at_end: bool = False, metric_for_best_model: str | None = None, greater_is_better: bool | None = None, early_stopping_patience: int | None = None,
-        early_stopping_threshold: float = 0.0, fsdp: bool = False, deepspeed: Settings | None = None, report_to: Names = 'none', run_name: str | None = None, project: str | None = None,
-        entity: str | None = None, callbacks: Functions | None = None, push_to_hub: bool = False, hub_model_id: str | None = None, hub_private_repo: bool = True, ref_model: ModelSource | None = None,
-        max_new_tokens: int | None = None, min_reply_budget: int | None = None, judge_template: str | None = None, judge_labels: list[str] | None = None, missing_eos_penalty: float = 0.0,
-        mini_batch_size: int | None = None, temperature: float = 1.0, target_kl: float | None = None, normalize_rewards: bool = False, reward_clip: float | None = None, logged_samples: int = 16,
-        num_ppo_epochs: int = 4, kl_coef: float = 0.1, adaptive_kl_target: float | None = None, horizon: int = 10000, gamma: float = 1.0, lam: float = 0.95, cliprange: float = 0.2,
-        cliprange_value: float = 0.2, vf_coef: float = 0.1,
+        learning_rate: float | None = None, max_steps: int = -1, lr_scheduler_type: Schedule = 'constant', min_lr_rate: float = 0.1, warmup_steps: float = 0.0, optim: Optimizer = 'adamw_torch',
+        weight_decay: float = 0.0, adam_beta1: float = 0.9, adam_beta2: float = 0.999, adam_epsilon: float = 1e-08, max_grad_norm: float = 1.0, gradient_checkpointing: bool = False,
+        torch_compile: bool = False, disable_dropout: bool = True, router_aux_loss_coef: float = 0.0, seed: int = 42, output_dir: Location = 'runs/{model}-{data}-{time}',
+        remove_unused_columns: bool | None = None, resume: bool = False, overwrite_output_dir: bool = False, dry_run: bool = False, save_strategy: Strategy | None = None, save_steps: float | None = None,
+        save_minutes: float | None = None, save_total_limit: int | None = None, load_best_model_at_end: bool = False, metric_for_best_model: str | None = None, greater_is_better: bool | None = None,
+        early_stopping_patience: int | None = None, early_stopping_threshold: float = 0.0, fsdp: bool = False, deepspeed: Settings | None = None, report_to: Names = 'none', run_name: str | None = None,
+        project: str | None = None, entity: str | None = None, callbacks: Functions | None = None, push_to_hub: bool = False, hub_model_id: str | None = None, hub_private_repo: bool = True,
+        ref_model: ModelSource | None = None, max_new_tokens: int | None = None, min_reply_budget: int | None = None, judge_template: str | None = None, judge_labels: list[str] | None = None,
+        missing_eos_penalty: float = 0.0, system_prompt: str | None = None, tools: Functions | None = None, environment: Function | None = None, max_turns: int = 8, tool_timeout: float = 60.0,
+        use_vllm: bool | None = None, vllm_server_base_url: str | None = None, vllm_server_timeout: float = 1200.0, vllm_sync_dir: Location | None = None, max_sampler_logp_gap: float | None = None,
+        mini_batch_size: int | None = None, temperature: float = 1.0, top_k: int = 0, top_p: float = 1.0, vllm_importance_sampling_cap: float = 3.0, overlong_buffer: int | None = None,
+        target_kl: float | None = None, normalize_rewards: bool = False, reward_clip: float | None = None, logged_samples: int = 16, num_ppo_epochs: int = 4, kl_coef: float = 0.1,
+        adaptive_kl_target: float | None = None, horizon: int = 10000, gamma: float = 1.0, lam: float = 0.95, cliprange: float = 0.2, cliprange_value: float = 0.2, vf_coef: float = 0.1,
+        value_learning_rate: float | None = None,
     ) -> None: ...
 
 class GRPOTrainer(StepAPI):
@@ -2501,7 +2795,8 @@ class GRPOTrainer(StepAPI):
         peft_config: a PEFT configuration such as LoraConfig, or its fields as JSON, instead of the options above
         learning_rate: peak learning rate (default: by the method, the model and LoRA)
         max_steps: number of steps, instead of epochs, if above 0 (default: -1)
-        lr_scheduler_type: how the learning rate moves after the warm-up [linear, cosine, constant, constant_with_warmup, inverse_sqrt] (default: constant)
+        lr_scheduler_type: how the learning rate moves after the warm-up [linear, cosine, cosine_with_min_lr, constant, constant_with_warmup, inverse_sqrt] (default: constant)
+        min_lr_rate: where cosine_with_min_lr ends, as a share of the peak (default: 0.1)
         warmup_steps: steps of warm-up; below 1, a share of the run (default: 0.0) (also warmup_ratio)
         optim: adamw_torch is torch's fused AdamW; those in 8 or 32 bits are bitsandbytes' [adamw_torch, adamw_torch_fused, adafactor, adamw_8bit, adamw_bnb_8bit, paged_adamw_8bit, paged_adamw_32bit] (default: adamw_torch)
         weight_decay: on matrices, not on biases and norms (default: 0.0)
@@ -2544,17 +2839,33 @@ class GRPOTrainer(StepAPI):
         judge_template: the question, with {prompt}, {a} and {b} (default: as trained, else 'POST: {prompt}\n\nRESPONSE A: {a}\n\nRESPONSE B: {b}\n\nWhich response is better? RESPONSE')
         judge_labels: the two verdicts, for {a} and for {b} (default: as trained, else A B)
         missing_eos_penalty: taken off the reward of a completion that its budget truncated (default: 0.0)
+        system_prompt: a system turn to put in front of every prompt
+        tools: functions that the policy may call, as file.py:name; nothing is sandboxed
+        environment: a class with reset and step that answers and rewards, as file.py:Class
+        max_turns: the policy's turns in an episode (default: 8)
+        tool_timeout: seconds for a call of a tool or an environment (default: 60.0)
+        use_vllm: without the next option, print the command that starts a server
+        vllm_server_base_url: as in http://127.0.0.1:8000
+        vllm_server_timeout: seconds that one request may take (default: 1200.0)
+        vllm_sync_dir: a folder that the server sees too, for the weights (default: a temporary one)
+        max_sampler_logp_gap: stop if the server's log-probabilities are further from ours, per token (default: ten times the first gap, from 0.02 to 0.2)
         mini_batch_size: the most completions in one update (default: all of the step's)
         temperature: of the policy and the reference, to sample and score (default: 1.0)
+        top_k: sample among so many likeliest tokens; 0 for all (default: 0)
+        top_p: sample among the likeliest tokens that have this much probability (default: 1.0)
+        vllm_importance_sampling_cap: the most weight that a token from the server gets (default: 3.0) (also vllm_importance_sampling_clip_max)
+        overlong_buffer: a penalty on the reward, that grows from 0 to 1 over so many last tokens of the budget (also soft_punish_cache)
         target_kl: end a step's updates once step_kl is over 1.5 times this
         normalize_rewards: by the mean and deviation of all rewards so far (also use_score_norm)
         reward_clip: after that, keep rewards within ± this (also score_clip)
         logged_samples: completions of each step that go to samples.jsonl (default: 16)
         num_generations: completions to each prompt (default: 8)
         num_iterations: passes over each step's completions (default: 1)
+        loss_type: dapo averages over tokens, grpo over completions, and dr_grpo over budgets; cispo caps the ratio [dapo, grpo, dr_grpo, cispo] (default: dapo)
+        importance_sampling_level: a ratio for each token, or one for each completion (GSPO) [token, sequence] (default: token)
         beta: weight of the KL penalty (default: 0.04)
         epsilon: clips a token's probability ratio to 1 ± this (default: 0.2)
-        epsilon_high: the same upwards (default: epsilon)
+        epsilon_high: the same upwards (default: epsilon); for cispo, the ratio's cap (default: 5)
         scale_rewards: whose deviation divides the advantages (default: group, or none with rloo) [group, batch, none]
         mask_truncated_completions: a completion that its budget truncated counts in its group, but is not trained on
         rloo: leave-one-out advantages, with the KL penalty in the reward
@@ -2569,15 +2880,18 @@ class GRPOTrainer(StepAPI):
         chat_template: str | None = None, chat_template_kwargs: dict[str, Any] | None = None, split_special_tokens: bool | None = None, src_lang: str | None = None, tgt_lang: str | None = None,
         language_codes: dict[str, str] | None = None, use_peft: bool = False, merge_adapter: bool = False, lora_r: int = 16, lora_alpha: int = 32, lora_dropout: float = 0.0,
         lora_target_modules: list[str] | None = None, lora_target_parameters: list[str] | None = None, lora_modules_to_save: list[str] | None = None, peft_config: PeftSettings | None = None,
-        learning_rate: float | None = None, max_steps: int = -1, lr_scheduler_type: Schedule = 'constant', warmup_steps: float = 0.0, optim: Optimizer = 'adamw_torch', weight_decay: float = 0.0,
-        adam_beta1: float = 0.9, adam_beta2: float = 0.999, adam_epsilon: float = 1e-08, max_grad_norm: float = 1.0, gradient_checkpointing: bool = False, torch_compile: bool = False,
-        disable_dropout: bool = True, router_aux_loss_coef: float = 0.0, seed: int = 42, output_dir: Location = 'runs/{model}-{data}-{time}', remove_unused_columns: bool | None = None, resume: bool = False,
-        overwrite_output_dir: bool = False, dry_run: bool = False, save_strategy: Strategy | None = None, save_steps: float | None = None, save_minutes: float | None = None,
-        save_total_limit: int | None = None, load_best_model_at_end: bool = False, metric_for_best_model: str | None = None, greater_is_better: bool | None = None, early_stopping_patience: int | None = None,
-        early_stopping_threshold: float = 0.0, fsdp: bool = False, deepspeed: Settings | None = None, report_to: Names = 'none', run_name: str | None = None, project: str | None = None,
-        entity: str | None = None, callbacks: Functions | None = None, push_to_hub: bool = False, hub_model_id: str | None = None, hub_private_repo: bool = True, ref_model: ModelSource | None = None,
-        max_new_tokens: int | None = None, min_reply_budget: int | None = None, judge_template: str | None = None, judge_labels: list[str] | None = None, missing_eos_penalty: float = 0.0,
-        mini_batch_size: int | None = None, temperature: float = 1.0, target_kl: float | None = None, normalize_rewards: bool = False, reward_clip: float | None = None, logged_samples: int = 16,
-        num_generations: int = 8, num_iterations: int = 1, beta: float = 0.04, epsilon: float = 0.2, epsilon_high: float | None = None, scale_rewards: Literal['group', 'batch', 'none'] | None = None,
-        mask_truncated_completions: bool = False, rloo: bool = False,
+        learning_rate: float | None = None, max_steps: int = -1, lr_scheduler_type: Schedule = 'constant', min_lr_rate: float = 0.1, warmup_steps: float = 0.0, optim: Optimizer = 'adamw_torch',
+        weight_decay: float = 0.0, adam_beta1: float = 0.9, adam_beta2: float = 0.999, adam_epsilon: float = 1e-08, max_grad_norm: float = 1.0, gradient_checkpointing: bool = False,
+        torch_compile: bool = False, disable_dropout: bool = True, router_aux_loss_coef: float = 0.0, seed: int = 42, output_dir: Location = 'runs/{model}-{data}-{time}',
+        remove_unused_columns: bool | None = None, resume: bool = False, overwrite_output_dir: bool = False, dry_run: bool = False, save_strategy: Strategy | None = None, save_steps: float | None = None,
+        save_minutes: float | None = None, save_total_limit: int | None = None, load_best_model_at_end: bool = False, metric_for_best_model: str | None = None, greater_is_better: bool | None = None,
+        early_stopping_patience: int | None = None, early_stopping_threshold: float = 0.0, fsdp: bool = False, deepspeed: Settings | None = None, report_to: Names = 'none', run_name: str | None = None,
+        project: str | None = None, entity: str | None = None, callbacks: Functions | None = None, push_to_hub: bool = False, hub_model_id: str | None = None, hub_private_repo: bool = True,
+        ref_model: ModelSource | None = None, max_new_tokens: int | None = None, min_reply_budget: int | None = None, judge_template: str | None = None, judge_labels: list[str] | None = None,
+        missing_eos_penalty: float = 0.0, system_prompt: str | None = None, tools: Functions | None = None, environment: Function | None = None, max_turns: int = 8, tool_timeout: float = 60.0,
+        use_vllm: bool | None = None, vllm_server_base_url: str | None = None, vllm_server_timeout: float = 1200.0, vllm_sync_dir: Location | None = None, max_sampler_logp_gap: float | None = None,
+        mini_batch_size: int | None = None, temperature: float = 1.0, top_k: int = 0, top_p: float = 1.0, vllm_importance_sampling_cap: float = 3.0, overlong_buffer: int | None = None,
+        target_kl: float | None = None, normalize_rewards: bool = False, reward_clip: float | None = None, logged_samples: int = 16, num_generations: int = 8, num_iterations: int = 1,
+        loss_type: Literal['dapo', 'grpo', 'dr_grpo', 'cispo'] = 'dapo', importance_sampling_level: Literal['token', 'sequence'] = 'token', beta: float = 0.04, epsilon: float = 0.2,
+        epsilon_high: float | None = None, scale_rewards: Literal['group', 'batch', 'none'] | None = None, mask_truncated_completions: bool = False, rloo: bool = False,
     ) -> None: ...

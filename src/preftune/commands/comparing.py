@@ -81,6 +81,7 @@ def _flaws_of_the_held_out(run: History, metrics: Metrics) -> Metrics:
 
 
 def _with_defaults(options: CompareOptions, run: History | None) -> CompareOptions:
+    options = _in_its_conversation(options, run) if run else options
     if options.baseline is not None and options.data is not None:
         return options
     if run is None:
@@ -96,6 +97,20 @@ def _with_defaults(options: CompareOptions, run: History | None) -> CompareOptio
         None if options.max_completion_length else run.options.get("max_new_tokens")
     )
     return replace(options, baseline=start, max_new_tokens=budget)
+
+
+def _in_its_conversation(options: CompareOptions, run: History) -> CompareOptions:
+    """Held-out prompts have the run's system prompt already. Its code is run only if it is named again."""
+    lacking = [
+        f"--{name}"
+        for name in ("tools", "environment")
+        if run.options.get(name) and not getattr(options, name)
+    ]
+    if lacking:
+        say("warning", f"the run had {' and '.join(lacking)}, and this comparison has not")
+    if options.data is None or options.system_prompt or options.prompt_tokens:
+        return options
+    return replace(options, system_prompt=run.options.get("system_prompt"))
 
 
 def _measure(

@@ -15,8 +15,6 @@ from preftune.config.decoding import GenerateOptions
 from preftune.console import count, say
 from preftune.data.cells import column_value
 from preftune.data.examples import Example, Opening, Row
-from preftune.data.messages import with_system_prompt
-from preftune.data.spill import kept_like
 from preftune.data.splits.choosing import inference_split
 from preftune.data.splits.split import Split
 from preftune.models.loading.record import saved_columns
@@ -34,9 +32,6 @@ def main(options: GenerateOptions) -> Iterator[dict[str, Any]]:
         column = saved and not options.prompt_template and saved.only_column
         options = replace(options, prompt=None, data=[{column or "prompt": options.prompt}])
     split = inference_split(options, (Example, Opening), saved)
-    if options.system_prompt is not None:
-        split.examples = kept_like(split.examples, _with_system_prompt(split, options.system_prompt))
-        split.row_log.require_rows()
     columns = _new_columns(options, split)
     output.require_free(columns, split.rows)
 
@@ -58,12 +53,6 @@ def main(options: GenerateOptions) -> Iterator[dict[str, Any]]:
             yield from output.write(starmap(output.extended, rows))
 
     return written()
-
-
-def _with_system_prompt(split: Split, system_prompt: str) -> Iterator[Example]:
-    for example in split.examples:
-        with split.row_log.reading(example.row):
-            yield with_system_prompt(example, system_prompt)
 
 
 def journal_for(
@@ -103,6 +92,7 @@ def _new_columns(options: GenerateOptions, split: Split) -> list[str]:
         "sample": options.num_samples > 1 and (options.keep_all or not options.reward_count),
         "completion": True,
         "finished": True,
+        "turns": options.has_episodes,
         "reward": options.reward_count > 0,
         "rewards": options.reward_count > 1,
     }

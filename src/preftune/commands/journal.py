@@ -11,16 +11,19 @@ from typing import IO, Any
 from xxhash import xxh3_64
 
 from preftune.config.common import ModelOptions
+from preftune.config.importing import name_of
 from preftune.config.reading import ReadOptions
+from preftune.config.rollouts import EpisodeOptions, ServerOptions
 from preftune.console import count, quote, say
 from preftune.data.trees import Item
 from preftune.errors import PreftuneError
 from preftune.outputs import as_line, locked, open_lines, writing
 
 _FREE_TO_CHANGE = {
-    *(field.name for part in (ModelOptions, ReadOptions) for field in fields(part)),
+    *(field.name for part in (ModelOptions, ReadOptions, ServerOptions) for field in fields(part)),
     *("reward_model", "reward_function", "reward_timeout", "judge", "split", "prompt", "system_prompt"),
     *("output", "resume", "min_gap", "keep_columns", "column_prefix", "keep_all"),
+    *("tools", "environment", "max_turns", "tool_timeout"),
 }
 """The models and the data are known by their contents instead."""
 
@@ -56,7 +59,11 @@ def job_of(
         for branch in item.tree.branches if item.example.completions else ():
             data.update(branch.ids.tobytes())
     names = [field.name for field in fields(options) if field.name not in _FREE_TO_CHANGE]
-    return {f"--{name}": getattr(options, name) for name in names} | {
+    given = {f"--{name}": getattr(options, name) for name in names}
+    if isinstance(options, EpisodeOptions) and options.has_episodes:  # the tools are among the tokens
+        given["--max_turns"] = options.max_turns
+        given["--environment"] = options.environment and name_of(options.environment)
+    return given | {
         "the model": fingerprint(model),
         "the rewards": rewards,
         "the data": data.hexdigest(),

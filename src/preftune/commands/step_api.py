@@ -32,6 +32,7 @@ LEFT_TO_THE_CALLER = {
     *PER_DEVICE,
     *("batch_size", "num_train_epochs", "logging_steps", "eval_strategy", "eval_steps"),
     *("overlong", "prompt_tokens", "min_text_length"),
+    *("overlap_rollouts", "dynamic_sampling", "max_sampling_rounds"),
 }
 
 
@@ -89,7 +90,8 @@ class StepAPI:
     ) -> list[Completion]:
         """Each prompt's completions in turn: `num_samples`, or 1 for PPO and `num_generations` for GRPO.
 
-        Each is a string that also has `ids` and `finished`. `max_new_tokens` may be one for each prompt.
+        Each is a string that also has `ids` and `finished`, and of an episode `turns` and `reward`.
+        `max_new_tokens` may be one for each prompt.
         """
         with self._called():
             return self._trainer.generate(prompts, max_new_tokens, num_samples)

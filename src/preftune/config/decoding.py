@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Annotated
 
 from preftune.config.inference import MeasureOptions, RowOutputOptions, SplitChoice
+from preftune.config.rollouts import EpisodeOptions, ServerOptions
 from preftune.config.sampling import RewardOptions, require_a_reward
 from preftune.config.schema import About, DataSource, Location, ModelSource
 from preftune.errors import PreftuneError
@@ -13,7 +14,7 @@ _SAMPLES_TO_RANK = 4
 
 
 @dataclass(frozen=True, kw_only=True)
-class DecodingOptions(RewardOptions, SplitChoice):
+class DecodingOptions(ServerOptions, RewardOptions, SplitChoice):
     """Decoding"""
 
     num_samples: Annotated[
@@ -34,6 +35,7 @@ class DecodingOptions(RewardOptions, SplitChoice):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        self.check_server()
         beams, greedy = self.num_beams > 1, self.greedy
         shaped = {
             "do_sample": self.do_sample,
@@ -50,6 +52,10 @@ class DecodingOptions(RewardOptions, SplitChoice):
                 f"--num_samples is {self.num_samples}, but the search finds {self.num_beams}.",
                 "Raise --num_beams, or sample.",
             )
+        if beams and (self.use_vllm or self.server_url or getattr(self, "has_episodes", False)):
+            raise PreftuneError(
+                "beam search takes neither a server nor several turns.", "Remove --num_beams."
+            )
         if self.length_penalty != 1 and not beams:
             raise PreftuneError("--length_penalty is for beam search.", "Add --num_beams.")
         if self.missing_eos_penalty and not self.reward_count:
@@ -61,7 +67,7 @@ class DecodingOptions(RewardOptions, SplitChoice):
 
 
 @dataclass(frozen=True, kw_only=True)
-class QuestionOptions(DecodingOptions):
+class QuestionOptions(DecodingOptions, EpisodeOptions):
     """Prompts and completions"""
 
     data: Annotated[
@@ -73,7 +79,6 @@ class QuestionOptions(DecodingOptions):
         ),
     ] = None  # type: ignore[assignment]
     prompt: Annotated[str | None, About("one prompt, instead of --data", replaces=("data",))] = None
-    system_prompt: Annotated[str | None, About("a system turn to put in front of every prompt")] = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -81,10 +86,6 @@ class QuestionOptions(DecodingOptions):
             raise PreftuneError("--data is missing.", "Give a file of prompts, or one in --prompt.")
         if self.data is not None and self.prompt is not None:
             raise PreftuneError("--data and --prompt both give the prompts.", "Keep one of the two.")
-        if self.system_prompt and self.prompt_tokens:
-            raise PreftuneError(
-                "the opening of a text has no system turn.", "Remove --system_prompt or --prompt_tokens."
-            )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -147,7 +148,7 @@ class PairsOptions(DecodingOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class CompareOptions(MeasureOptions, DecodingOptions):
+class CompareOptions(MeasureOptions, DecodingOptions, EpisodeOptions):
     """Comparison"""
 
     baseline: Annotated[

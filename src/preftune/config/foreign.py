@@ -43,7 +43,8 @@ _ABOUT_SPEED_OR_LOGS = (
     "preprocessing_batch_size preprocessing_num_workers save_only_model save_safetensors "
     "skip_memory_metrics tf32 torch_empty_cache_steps use_cache use_flash_attention_2 use_liger "
     "use_liger_kernel use_liger_loss use_logits_to_keep use_unsloth "
-    "dataset_kwargs hub_model_revision"
+    "dataset_kwargs hub_model_revision vllm_enable_sleep_mode vllm_gpu_memory_utilization vllm_group_port "
+    "vllm_max_model_length vllm_mode vllm_model_impl vllm_tensor_parallel_size"
 )
 _HARMLESS = frozenset(_ABOUT_SPEED_OR_LOGS.split())
 _ONLY_AS = {
@@ -69,6 +70,8 @@ _ONLY_AS = {
     "use_rslora": "false",
     "use_vllm": "false",
     "use_weighting": "false",
+    "vllm_importance_sampling_correction": "true",
+    "vllm_importance_sampling_mode": "token_truncate",
 }
 """The values that describe what preftune does anyway."""
 _INSTEAD = {
@@ -282,6 +285,19 @@ def _eos_token(value: Any, values: Values) -> Values:
     return {}
 
 
+def _server_address(_: Any, values: Values) -> Values:
+    host, port = values.get("vllm_server_host") or "127.0.0.1", values.get("vllm_server_port") or 8000
+    if values.get("vllm_server_base_url") or _word(values.get("use_vllm")) != "true":
+        return {}
+    return {"vllm_server_base_url": f"http://{str(host).replace('0.0.0.0', '127.0.0.1')}:{port}"}
+
+
+def _scheduler_settings(value: Any, _: Values) -> Values:
+    if not isinstance(value, dict) or value.keys() - {"min_lr_rate"}:
+        raise PreftuneError("but preftune takes only min_lr_rate.", "Give that, as a share of the peak.")
+    return value
+
+
 _RULES: dict[str, Callable[[Any, Values], Values]] = {
     "adapter_name_or_path": lambda value, _: {"model": value},
     "dataset": _registered("data"),
@@ -295,9 +311,13 @@ _RULES: dict[str, Callable[[Any, Values], Values]] = {
     "eval_dataset": _registered("eval_data"),
     "finetuning_type": _finetuning_type,
     "lora_target": lambda value, _: {} if value == "all" else {"lora_target_modules": value},
+    "lr_scheduler_kwargs": _scheduler_settings,
+    "max_tool_calling_iterations": lambda value, _: {"max_turns": value + 1 if type(value) is int else value},
     "pref_loss": lambda value, values: {} if value == values[""] in ("orpo", "kto") else {"loss_type": value},
     "quantization_bit": _one_of({"4": {"load_in_4bit": True}, "8": {"load_in_8bit": True}}),
     "stage": _stage,
     "template": _template,
+    "vllm_server_host": _server_address,
+    "vllm_server_port": _server_address,
 }
 FOREIGN = {*_RENAMED, *_HARMLESS, *_ONLY_AS, *_RULES}

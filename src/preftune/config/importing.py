@@ -17,6 +17,20 @@ from preftune.console import quote
 from preftune.errors import PreftuneError, described, nearest
 
 _FORM = "Write it as file.py:name or package.module:name."
+BUILT_IN_REWARDS = (
+    "exact_match",
+    "numeric_match",
+    "accuracy_reward",
+    "regex_match",
+    "json_schema",
+    "think_format_reward",
+)
+
+
+def as_built_in(entry: Any) -> tuple[str, str] | None:
+    """The name and the setting of a built-in reward, which is written `name` or `name=setting`."""
+    name, _, setting = entry.partition("=") if isinstance(entry, str) else ("", "", "")
+    return (name, setting) if name in BUILT_IN_REWARDS else None
 
 
 def find_functions(entries: list[Any], flag: str) -> list[Callable[..., Any]]:
@@ -33,7 +47,8 @@ def find_functions(entries: list[Any], flag: str) -> list[Callable[..., Any]]:
             )
         place, _, name = entry.rpartition(":")
         if not place or not name:
-            raise PreftuneError(f"{flag} is {quote(entry)}.", _FORM)
+            others = f" The built-in ones are {', '.join(BUILT_IN_REWARDS)}." * (flag == "--reward_function")
+            raise PreftuneError(f"{flag} is {quote(entry)}.", _FORM + others)
         if name.startswith("<") or (place == "__main__" and not hasattr(sys.modules[place], name)):
             raise PreftuneError(
                 f"{flag} was the Python object {name.strip('<>')}, which cannot be imported.",
@@ -42,7 +57,7 @@ def find_functions(entries: list[Any], flag: str) -> list[Callable[..., Any]]:
         module = modules[place] = modules.get(place) or _import(place, flag)
         if not callable(getattr(module, name, None)):
             guess = nearest(name, (key for key, value in vars(module).items() if callable(value)))
-            kind = "class" if flag == "--method" else "function"
+            kind = "class" if flag in ("--method", "--environment") else "function"
             raise PreftuneError(
                 f"{place} has no {kind} {name}.", f"Did you mean {guess}?" if guess else _FORM
             )

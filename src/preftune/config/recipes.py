@@ -6,15 +6,15 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from preftune.config.importing import import_path
+from preftune.config.importing import as_built_in, import_path
 from preftune.errors import PreftuneError
 from preftune.run_format import TO_REPEAT
 
 _FOLDER = Path(__file__).parent.parent / "recipes"
 
 _PATHS = ("model", "base_model", "ref_model", "tokenizer", "data", "eval_data", "chat_template", "judge")
-_LISTS_OF_PATHS = ("reward_model", "reward_function", "callbacks")
-_CODE = ("loss_function", "method")
+_LISTS_OF_PATHS = ("reward_model", "reward_function", "callbacks", "tools")
+_CODE = ("loss_function", "method", "environment")
 _OF_ONE_START = ("config", "resume", "dry_run", "overwrite_output_dir", "quiet")
 """They say how a run was started, not what it is."""
 
@@ -55,6 +55,8 @@ def written(value: Any) -> str:
 
 def absolute(name: str) -> str:
     """A function's name may follow its file's."""
+    if built_in := as_built_in(name):
+        return f"json_schema={absolute(built_in[1])}" if built_in[0] == "json_schema" else name
     path = Path(name).expanduser()
     local = os.path.exists(path) or "*" in name or ".py:" in name  # noqa: PTH110 (Path.exists fails on a long text)
     return str(path.absolute()) if local else name
@@ -90,7 +92,8 @@ def as_recipe(method: Any) -> tuple[dict[str, Any], str]:
 def paths_in(recipe: dict[str, Any]) -> list[str]:
     """The models, data and code that a run reads."""
     values = [recipe.get(name) for name in (*_PATHS, *_LISTS_OF_PATHS)]
-    return [path for value in values if value for path in ([value] if isinstance(value, str) else value)]
+    names = [name for value in values if value for name in ([value] if isinstance(value, str) else value)]
+    return [name for name in names if not as_built_in(name)]
 
 
 def names_several(data: Any) -> bool:

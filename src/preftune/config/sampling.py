@@ -73,7 +73,10 @@ class RewardOptions(JudgeOptions, PromptOptions):
     ] = None
     reward_function: Annotated[
         Functions | None,
-        About("one or more functions, as file.py:name or module:name", aliases=("reward_funcs",)),
+        About(
+            "one or more functions, as file.py:name or module:name, or built-in ones",
+            aliases=("reward_funcs",),
+        ),
     ] = None
     reward_timeout: Annotated[
         float | None, About("seconds that a function may take for a batch (default: no limit)", above=0)
@@ -89,7 +92,10 @@ class RewardOptions(JudgeOptions, PromptOptions):
         ),
     ] = None
     reward_weights: Annotated[
-        list[float] | None, About("for the models, then the functions, then the judge (default: 1 each)")
+        list[float] | None,
+        About(
+            "for the models, the functions, the judge and the environment, in that order (default: 1 each)"
+        ),
     ] = None
     missing_eos_penalty: Annotated[
         float, About("taken off the reward of a completion that its budget truncated", at_least=0)
@@ -110,7 +116,7 @@ class RewardOptions(JudgeOptions, PromptOptions):
             raise PreftuneError(
                 f"--reward_weights has {count(len(self.reward_weights), 'number')} for "
                 f"{count(self.reward_count, 'reward')}.",
-                "Give one for each: the models, then the functions, then the judge.",
+                "Give one for each: the models, then the functions, then the judge, then the environment.",
             )
 
     @property

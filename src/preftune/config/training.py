@@ -23,7 +23,9 @@ _LORA = (
 PER_DEVICE = ("per_device_train_batch_size", "gradient_accumulation_steps")
 _SET_BY_PEFT = ("base_model_name_or_path", "revision", "inference_mode", "peft_version", "auto_mapping")
 
-Schedule = Literal["linear", "cosine", "constant", "constant_with_warmup", "inverse_sqrt"]
+Schedule = Literal[
+    "linear", "cosine", "cosine_with_min_lr", "constant", "constant_with_warmup", "inverse_sqrt"
+]
 Optimizer = Literal[
     "adamw_torch",
     "adamw_torch_fused",
@@ -246,6 +248,9 @@ class OptimizerOptions:
     num_train_epochs: Annotated[float, About("passes over the data", above=0, replaces=("max_steps",))] = 1.0
     max_steps: Annotated[int, About("number of steps, instead of epochs, if above 0", at_least=-1)] = -1
     lr_scheduler_type: Annotated[Schedule, About("how the learning rate moves after the warm-up")] = "linear"
+    min_lr_rate: Annotated[
+        float, About("where cosine_with_min_lr ends, as a share of the peak", at_least=0, at_most=1)
+    ] = 0.1
     warmup_steps: Annotated[
         float, About("steps of warm-up; below 1, a share of the run", aliases=("warmup_ratio",), at_least=0)
     ] = 0.0
@@ -272,6 +277,11 @@ class OptimizerOptions:
     seed: Annotated[
         int, About("for new weights, the order of rows and the split", at_least=0, below=2**32)
     ] = 42
+
+    @property
+    def value_head_rate(self) -> float:
+        """The learning rate of any value head, as a multiple of the model's."""
+        return 1.0
 
     @property
     def global_batch_size(self) -> int:
@@ -342,6 +352,10 @@ class TrainOptions(
         self.check_trackers()
         if self.fsdp and self.deepspeed not in (None, "none"):
             raise PreftuneError("--fsdp and --deepspeed both say how to shard.", "Keep one of the two.")
+        if self.min_lr_rate != TrainOptions.min_lr_rate and self.lr_scheduler_type != "cosine_with_min_lr":
+            raise PreftuneError(
+                "--min_lr_rate is given for another schedule.", "Add --lr_scheduler_type cosine_with_min_lr."
+            )
         adam = ("adam_beta1", "adam_beta2", "adam_epsilon")
         if self.optim == "adafactor" and any(getattr(self, n) != getattr(TrainOptions, n) for n in adam):
             raise PreftuneError(

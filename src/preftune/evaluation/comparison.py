@@ -55,6 +55,7 @@ class Match(NamedTuple):
             "baseline_completion": str(self.baseline.completion),
             "baseline_finished": self.baseline.completion.finished,
             "baseline_reward": self.baseline_reward,
+            **({"baseline_turns": self.baseline.episode.turns} if self.baseline.episode else {}),
         }
 
 

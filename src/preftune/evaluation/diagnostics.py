@@ -292,11 +292,13 @@ class OnlineMonitor:
     first: list[dict[str, float]] = field(default_factory=list)
     latest: list[dict[str, float]] = field(default_factory=list)
 
-    def observe(self, metrics: dict[str, float]) -> None:
+    def observe(self, metrics: dict[str, float], constants: dict[str, float]) -> None:
+        """`constants` are the rewards that gave all of the step's completions one number."""
         self.latest = [*self.latest, metrics][-_WINDOW:]
         if len(self.first) < _WINDOW:
-            self.first.append(metrics)
+            self.first.append(metrics | {f"constant/{name}": value for name, value in constants.items()})
             self._check_signal(metrics)
+            self._check_constants(constants)
         else:
             self._check_collapse()
 
@@ -316,6 +318,16 @@ class OnlineMonitor:
                 "nearly all compared completions get equal rewards, so there is little to learn from."
                 "\nCheck the reward against samples.jsonl, or raise --temperature.",
             )
+
+    def _check_constants(self, constants: dict[str, float]) -> None:
+        for name, value in constants.items():
+            if [step.get(f"constant/{name}") for step in self.first] == [value] * _WINDOW:
+                self._warn(
+                    f"constant/{name}",
+                    f"the reward {name} gave {value:g} to every completion of the first {_WINDOW} steps, "
+                    "so it teaches nothing.\nCheck it against samples.jsonl. Where a prompt is messages, a "
+                    'function gets messages too: the text is completion[-1]["content"].',
+                )
 
     def _check_collapse(self) -> None:
         first, latest = (

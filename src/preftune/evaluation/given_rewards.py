@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 
-from preftune.config.importing import find_functions
 from preftune.data.examples import Example, Pair
 from preftune.data.transcripts import last_completion
 from preftune.data.trees import Item, Tokens, Tree
@@ -14,7 +13,7 @@ from preftune.generation.generator import Completion, Sample, in_parts
 from preftune.methods.base import Batch
 from preftune.progress import progress
 from preftune.rewards.combined import CombinedReward, RewardContext
-from preftune.rewards.functions import FunctionReward
+from preftune.rewards.loading import function_rewards
 
 _NO_TOKENS = Tree(Tokens.of([], scored=False).ids, ())
 
@@ -22,9 +21,7 @@ _NO_TOKENS = Tree(Tokens.of([], scored=False).ids, ())
 class GivenRewards:
     def __init__(self, functions: list[Any], examples: Sequence[Example]) -> None:
         self._examples, self._each = examples, 2 if isinstance(examples[0], Pair) else 1
-        sources = [
-            FunctionReward(own, has_tokens=False) for own in find_functions(functions, "--reward_function")
-        ]
+        sources = function_rewards(functions, has_tokens=False)
         for source in sources:
             source.check(examples, self._each)
         self._reward = CombinedReward(sources, None, 0, Distributed())

@@ -14,8 +14,10 @@ from preftune.data.processors.prompts import completion_budgets, encode_prompts,
 from preftune.data.row_log import RowLog
 from preftune.data.splits.split import Split
 from preftune.data.trees import Item
-from preftune.generation.generator import Generator, Sample, SamplerFactory, SamplingParams, in_parts
-from preftune.generation.local_sampler import make_local_sampler
+from preftune.distributed import Distributed
+from preftune.generation.episodes import Conversation
+from preftune.generation.generator import Episode, Generator, Sample, SamplerFactory, SamplingParams, in_parts
+from preftune.generation.server_sampler import ServerSampler, sampler_factory
 from preftune.models.loading.info import ModelInfo, require_role
 from preftune.models.loading.locating import locate_model
 from preftune.models.loading.spec import ModelSpec, make_spec
@@ -35,18 +37,22 @@ class PolicyGenerator:
     prompts: Mapping[int, Item]
     """Under the number of each one's row, which seeds its completions."""
     make_sampler: SamplerFactory
+    conversation: Conversation
 
     @classmethod
-    def of(
-        cls, options: DecodingOptions, split: Split, make_sampler: SamplerFactory = make_local_sampler
-    ) -> Self:
-        info = locate_model(options)
+    def of(cls, options: DecodingOptions, split: Split) -> Self:
+        info, conversation = locate_model(options), Conversation.of(options)
         require_role(info, "policy")
-        spec = make_spec(info, "policy", options, forms=split.forms, training=False)
-        prompts = encode_prompts(split.examples, split.row_log, spec.processor, options, options.seed)
+        spec = make_spec(info, "policy", options, forms=conversation.forms(split.forms), training=False)
+        conversation.format_for(spec)
+        prompts = encode_prompts(
+            split.examples, split.row_log, spec.processor, options, options.seed, conversation.pose
+        )
         numbers = {row.key: number for number, row in enumerate(split.rows)}
         numbered = Keyed((numbers[prompt.example.row.key] for prompt in prompts), prompts)
-        return cls(options, spec, completion_budgets(options, spec.processor), numbered, make_sampler)
+        budgets = completion_budgets(options, spec.processor)
+        make_sampler = sampler_factory(options, spec, [prompts], budgets[-1], trains=False)
+        return cls(options, spec, budgets, numbered, make_sampler, conversation)
 
     def baseline(
         self, info: ModelInfo, split: Split, *, same_prompts: bool = False, **changes: Any
@@ -61,7 +67,8 @@ class PolicyGenerator:
         languages = _languages(self.spec)
         if not info.record and info.config.model_type == self.spec.info.config.model_type:
             options = replace(options, **languages)
-        spec = make_spec(info, "policy", options, forms=split.forms, training=False)
+        spec = make_spec(info, "policy", options, forms=self.conversation.forms(split.forms), training=False)
+        self.conversation.format_for(spec)
         if spec.processor.config.src_lang and languages["src_lang"] and _languages(spec) != languages:
             say(
                 "warning",
@@ -77,7 +84,7 @@ class PolicyGenerator:
         opened = split.columns.opened_by(options.prompt_tokens)
         for example in self.examples:
             with row_log.reading(example.row):
-                examples.append(own.remade(example, opened) if remaking else example)
+                examples.append(self._posed_anew(own.remade(example, opened)) if remaking else example)
         items = spec.processor.encode(
             examples, row_log, drop_overlong=options.overlong == "drop", completion_budget=self.budgets[-1]
         )
@@ -90,7 +97,14 @@ class PolicyGenerator:
             for number, prompt in self.prompts.items()
             if prompt.example.row in trees
         }
-        return PolicyGenerator(options, spec, self.budgets, prompts, self.make_sampler)
+        return PolicyGenerator(options, spec, self.budgets, prompts, self.make_sampler, self.conversation)
+
+    def _posed_anew(self, example: Example) -> Example:
+        """A prompt that was made again may have lost its system turn, or kept it."""
+        has_one = not isinstance(example.prompt, str) and "system" in [t["role"] for t in example.prompt[:1]]
+        return (replace(self.conversation, system_prompt=None) if has_one else self.conversation).pose(
+            example
+        )
 
     @property
     def examples(self) -> Sequence[Example]:
@@ -107,9 +121,11 @@ class PolicyGenerator:
         params = SamplingParams(
             temperature, options.top_k, options.top_p, options.num_beams, options.length_penalty
         )
-        return Generator(
-            self.make_sampler(self.scorer, self.spec), self.spec, params, options.seed, self.budgets
-        )
+        sampler = self.make_sampler(self.scorer, self.spec)
+        if isinstance(sampler, ServerSampler):
+            sampler.sync(mapped(lambda number: self.prompts[number].tree, list(self.prompts)))
+        plain = Generator(sampler, self.spec, params, options.seed, self.budgets)
+        return self.conversation.generator(plain, Distributed())
 
     def generate(
         self, numbers: Sequence[int], reward: CombinedReward | None
@@ -126,6 +142,7 @@ class PolicyGenerator:
                     rewards = reward(samples, RewardContext()) if reward else None
                     for place, sample in enumerate(samples):
                         completion = sample.as_dict() | {"sample": place % each, "ids": sample.completion.ids}
+                        completion |= {"episode": sample.episode} if sample.episode else {}
                         completions[asked[place // each]].append(
                             completion | (rewards.of_completion(place) if rewards else {})
                         )
@@ -136,7 +153,9 @@ class PolicyGenerator:
         self, number: int, completions: list[dict[str, Any]], reward: CombinedReward
     ) -> list[dict[str, Any]]:
         samples = [
-            Sample.of(self.prompts[number], self.spec.processor, completion["ids"])
+            Sample.of(self.prompts[number], self.spec.processor, completion["ids"]).in_episode(
+                Episode(*completion["episode"]) if "episode" in completion else None
+            )
             for completion in completions
         ]
         rewards = reward(samples, RewardContext())

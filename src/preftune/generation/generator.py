@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from os.path import commonprefix
 from statistics import fmean
@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Protocol, Self, TypeVar
 import numpy as np
 
 from preftune.console import quote
-from preftune.data.examples import Example, Text, name_rows
+from preftune.data.examples import Example, Message, Text, as_completion, content_of, name_rows
 from preftune.data.processors.base import Processor
 from preftune.data.trees import Item, Tokens, Tree
 from preftune.errors import NotFinite
@@ -38,6 +38,20 @@ class Completion(str):
     """All of them, the end token too."""
     finished: bool
     """Whether it ended by itself, before its budget ran out."""
+    turns: list[Message] | None = None
+    """With tools or an environment, all that followed the prompt. The text is then the policy's last turn."""
+    reward: float | None = None
+    """An environment's."""
+    origin: "tuple[int, Sample] | None" = None
+    """For the step API: the updates before it, and what `ids` alone do not say."""
+
+
+class Episode(NamedTuple):
+    turns: list[Message]
+    """The policy's, with the tools' results and the environment's replies."""
+    finished: bool
+    reward: float | None
+    tool_errors: int
 
 
 class SamplerOutputs(NamedTuple):
@@ -78,7 +92,7 @@ class Generated(NamedTuple):
 
 
 class Sampler(Protocol):
-    """Token ids in and out, so an inference server could be one."""
+    """Token ids in and out: in this process, or on a server."""
 
     def generate(self, requests: Sequence[Request], params: SamplingParams) -> list[list[Generated]]: ...
 
@@ -99,6 +113,7 @@ class Sample:
     continues: bool
     """Whether the completion goes on from the prompt's last character, rather than answering it."""
     sampler_outputs: SamplerOutputs | None = None
+    episode: Episode | None = None
 
     @classmethod
     def of(
@@ -131,6 +146,21 @@ class Sample:
         )
         return cls(item, completion, content, text(tags=False), continues, sampler_outputs)
 
+    def in_episode(self, episode: Episode | None) -> Self:
+        """Its text becomes the policy's last turn, which is the answer."""
+        if episode is None:
+            return self
+        said = content_of(next(turn for turn in reversed(episode.turns) if turn["role"] == "assistant"))
+        completion = Completion(said)
+        completion.prompt, completion.ids = self.completion.prompt, self.completion.ids
+        completion.turns, completion.finished, completion.reward = episode[:3]
+        return replace(self, completion=completion, plain=said, episode=episode)
+
+    @property
+    def as_its_prompt(self) -> Text:
+        """In the prompt's form: a string, or turns."""
+        return self.episode.turns if self.episode else as_completion(self.example.prompt, self.completion)
+
     @property
     def example(self) -> Example:
         return self.item.example
@@ -151,6 +181,7 @@ class Sample:
             "prompt": self.example.prompt,
             "completion": str(self.completion),
             "finished": self.completion.finished,
+            **({"turns": self.episode.turns} if self.episode else {}),
         }
 
 
@@ -181,11 +212,7 @@ class Generator:
             )
             for prompt, row, max_new_tokens in zip(prompts, rows, budgets, strict=True)
         ]
-        samples = [
-            Sample.of(prompt, self.spec.processor, *generated)
-            for prompt, completions in zip(prompts, self.sampler.generate(requests, self.params), strict=True)
-            for generated in completions
-        ]
+        samples = self._complete(prompts, requests)
         if broken := [
             s.item for s in samples if s.sampler_outputs and math.isnan(s.sampler_outputs.log_prob)
         ]:
@@ -211,6 +238,13 @@ class Generator:
         self, prompts: Sequence[Item], rows: Sequence[int], num_samples: int, label: str
     ) -> list[Sample]:
         return list(self.stream(prompts, rows, num_samples, label))
+
+    def _complete(self, prompts: Sequence[Item], requests: Sequence[Request]) -> list[Sample]:
+        return [
+            Sample.of(prompt, self.spec.processor, *generated)
+            for prompt, completions in zip(prompts, self.sampler.generate(requests, self.params), strict=True)
+            for generated in completions
+        ]
 
     def _budget(self, step: int, row: int) -> int:
         return self.budgets[
@@ -243,7 +277,16 @@ def text_metrics(samples: Sequence[Sample]) -> dict[str, float]:
         "characters": fmean(len(sample.plain.strip()) for sample in samples),
         "repetition": fmean(repetition(sample.completion.ids) for sample in samples),
         "cut_share": fmean(not sample.completion.finished for sample in samples),
+    } | _episode_metrics([sample.episode for sample in samples if sample.episode])
+
+
+def _episode_metrics(episodes: list[Episode]) -> dict[str, float]:
+    counts = {
+        "turns": [sum(turn["role"] == "assistant" for turn in own.turns) for own in episodes],
+        "tool_calls": [sum(turn["role"] == "tool" for turn in own.turns) for own in episodes],
+        "tool_errors": [own.tool_errors for own in episodes],
     }
+    return {name: fmean(numbers) for name, numbers in counts.items() if numbers}
 
 
 def repetition(ids: Sequence[int]) -> float:

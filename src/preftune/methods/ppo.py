@@ -65,6 +65,9 @@ class PPO(OnlineMethod):
     cliprange: Annotated[float, About("clips a token's probability ratio to 1 ± this", above=0)] = 0.2
     cliprange_value: Annotated[float, About("clips the change in its value", above=0)] = 0.2
     vf_coef: Annotated[float, About("weight of the value loss", at_least=0)] = 0.1
+    value_learning_rate: Annotated[
+        float | None, About("the value head's peak learning rate (default: --learning_rate)", above=0)
+    ] = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -74,6 +77,15 @@ class PPO(OnlineMethod):
             )
         if self.adaptive_kl_target and not self.kl_coef:
             raise PreftuneError("a KL weight of 0 cannot adapt.", "Raise --kl_coef.")
+        if self.value_learning_rate and self.learning_rate == 0:
+            raise PreftuneError(
+                "--value_learning_rate is given, but nothing learns.", "Raise --learning_rate."
+            )
+
+    @property
+    def value_head_rate(self) -> float:
+        own, others = self.value_learning_rate, self.learning_rate
+        return own / others if own and others else 1.0
 
     @property
     def initial_kl_coef(self) -> float:

@@ -79,6 +79,18 @@ class Rewards:
                 context.metrics[name] += values
         return cls(totals, dict(parts), context)
 
+    def take(self, places: Sequence[int]) -> Self:
+        def taken(lists: dict[str, Any]) -> dict[str, Any]:
+            return {name: [own[place] for place in places if place < len(own)] for name, own in lists.items()}
+
+        context = replace(self.context, columns=taken(self.context.columns))
+        return type(self)([self.totals[place] for place in places], taken(self.parts), context)
+
+    def constants(self) -> dict[str, float]:
+        """The parts that gave several completions a number, and all the same one."""
+        given = {name: [own for own in values if own is not None] for name, values in self.parts.items()}
+        return {name: values[0] for name, values in given.items() if len(values) > 1 == len(set(values))}
+
     def with_eos_penalty(self, samples: Sequence[Sample], penalty: float) -> Self:
         cut = (not sample.completion.finished for sample in samples)
         return replace(

@@ -1,21 +1,19 @@
 """A Python function as a reward, called as TRL calls it."""
 
-import asyncio
 import inspect
-import threading
-from collections.abc import Callable, Coroutine, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from contextlib import contextmanager
 from copy import deepcopy
-from functools import cache, partial
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
 from preftune.config.importing import code_fingerprint, name_of
 from preftune.console import count, quote, say
-from preftune.data.examples import Example, as_completion
+from preftune.data.examples import Example
 from preftune.data.fields import finite_number
 from preftune.errors import PreftuneError, RewardFailed, described, nearest, raised_at
+from preftune.generation import background
 from preftune.generation.generator import Sample
 from preftune.rewards.combined import RewardContext, RewardSource, Values
 
@@ -62,25 +60,8 @@ class FunctionReward(RewardSource):
 
     def _call(self, samples: Sequence[Sample], context: RewardContext) -> Future[Any]:
         """An async function goes on in the background. So does one with a timeout."""
-        future: Future[Any] = Future()
-        arguments = self._arguments(samples, context)
-
-        async def finish(coroutine: Coroutine[Any, Any, Any]) -> None:
-            with _errors_into(future):
-                future.set_result(await coroutine)
-
-        def call() -> None:
-            with _errors_into(future):
-                if isinstance(result := self._function(**arguments), Coroutine):
-                    asyncio.run_coroutine_threadsafe(finish(result), _event_loop())
-                else:
-                    future.set_result(result)
-
-        if self._timeout:
-            threading.Thread(target=call, name="preftune-reward", daemon=True).start()
-        else:
-            call()
-        return future
+        call = partial(self._function, **self._arguments(samples, context))
+        return background.start_call(call, in_a_thread=bool(self._timeout))
 
     def _error_of(self, future: Future[Any], samples: Sequence[Sample]) -> BaseException | None:
         try:
@@ -99,7 +80,7 @@ class FunctionReward(RewardSource):
             raise RewardFailed(
                 f"the reward function {self.name} failed on {self._culprit(error, samples, context)}: "
                 f"{described(error)}.",
-                f"See {raised_at(error, __file__)}. Return None where the reward does not apply.",
+                f"See {raised_at(error, background.__file__)}. Return None where the reward does not apply.",
             ) from error
         result = future.result()
         values = result.tolist() if hasattr(result, "tolist") else result
@@ -119,7 +100,7 @@ class FunctionReward(RewardSource):
         }
         arguments |= {
             "prompts": [example.prompt for example in examples],
-            "completions": [as_completion(sample.example.prompt, sample.completion) for sample in samples],
+            "completions": [sample.as_its_prompt for sample in samples],
             **({"completion_ids": [sample.content_ids for sample in samples]} if self._has_tokens else {}),
         }
         helpers = {
@@ -159,19 +140,3 @@ class FunctionReward(RewardSource):
                 return f"{count(len(samples), 'completion')}, the first of {samples[0].example.row.where}"
             samples = half
         return samples[0].where
-
-
-@contextmanager
-def _errors_into(future: Future[Any]) -> Iterator[None]:
-    try:
-        yield
-    except (Exception, SystemExit, asyncio.CancelledError) as error:  # it is the user's code
-        future.set_exception(error)
-
-
-@cache
-def _event_loop() -> asyncio.AbstractEventLoop:
-    """One for good, since clients bind to theirs; in a thread, since a notebook already runs one."""
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name="preftune-rewards", daemon=True).start()
-    return loop

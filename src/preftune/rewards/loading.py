@@ -1,13 +1,16 @@
 """The rewards that the options name."""
 
 from collections.abc import Sequence
+from typing import Any
 
-from preftune.config.importing import find_functions
+from preftune.config.importing import as_built_in, find_functions
+from preftune.config.rollouts import EpisodeOptions
 from preftune.config.sampling import RewardOptions, listed
 from preftune.data.examples import Example
 from preftune.data.layouts.columns import Columns
 from preftune.distributed import Distributed
-from preftune.rewards.combined import CombinedReward
+from preftune.rewards.built_in import BUILT_IN, EnvironmentReward
+from preftune.rewards.combined import CombinedReward, RewardSource
 from preftune.rewards.functions import FunctionReward
 from preftune.rewards.judges import JudgeReward
 from preftune.rewards.models import model_rewards
@@ -21,8 +24,7 @@ def load_rewards(
     distributed: Distributed | None = None,
 ) -> CombinedReward:
     """`prompts` are all that it will meet, with `each` completions."""
-    found = find_functions(listed(options.reward_function), "--reward_function")
-    functions = [FunctionReward(function, options.reward_timeout) for function in found]
+    functions = function_rewards(listed(options.reward_function), options.reward_timeout)
     for function in functions:  # before any model is loaded
         function.check(prompts, each)
     models = model_rewards(options, columns)
@@ -30,6 +32,19 @@ def load_rewards(
     for model in (*models, *judges):
         model.check(prompts, each)
     sources = [*models, *functions, *judges]
+    if isinstance(options, EpisodeOptions) and options.environment:
+        sources.append(EnvironmentReward(options.environment))
     return CombinedReward(
         sources, options.reward_weights, options.missing_eos_penalty, distributed or Distributed()
     )
+
+
+def function_rewards(
+    entries: list[Any], timeout: float | None = None, *, has_tokens: bool = True
+) -> list[RewardSource]:
+    """The user's own functions and the built-in ones, in the order given."""
+    found = iter(find_functions([own for own in entries if not as_built_in(own)], "--reward_function"))
+    return [
+        BUILT_IN[named[0]](*named) if named else FunctionReward(next(found), timeout, has_tokens=has_tokens)
+        for named in map(as_built_in, entries)
+    ]

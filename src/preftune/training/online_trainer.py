@@ -1,17 +1,17 @@
-"""The trainer of PPO and GRPO: a step samples completions, rewards them, and then updates on them."""
+"""The trainer of the online methods: a step samples completions, rewards them, and then updates on them."""
 
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from itertools import islice
 from statistics import fmean, pstdev
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from preftune.console import say
@@ -22,6 +22,7 @@ from preftune.evaluation.comparison import Match, describe_matches
 from preftune.evaluation.diagnostics import OnlineMonitor
 from preftune.evaluation.intervals import Estimate, units_of
 from preftune.generation.generator import (
+    Episode,
     Generator,
     Sample,
     SamplerFactory,
@@ -31,7 +32,7 @@ from preftune.generation.generator import (
 )
 from preftune.kinds import Metrics
 from preftune.methods.base import Losses, MetricSums
-from preftune.methods.online import OnlineMethod, Rollout, all_equal
+from preftune.methods.online import OnlineMethod, Rollout, all_equal, overlong_penalty
 from preftune.models.devices import Compute
 from preftune.models.scoring.scorer import Scorer, Scores, require_finite, score_tokens
 from preftune.models.scoring.value_head import load_value_head
@@ -40,7 +41,9 @@ from preftune.run_format import MONITOR, NORMALIZER, ONLINE_STATE, from_stored, 
 from preftune.tensors import to_device
 from preftune.training.checkpoints import State
 from preftune.training.engines.runtime import shards_weights
+from preftune.training.initial_weights import InitialWeights
 from preftune.training.result import Run
+from preftune.training.rollouts import Rollouts
 from preftune.training.setup import RunSetup
 from preftune.training.trainer import StepOutput, Trainer
 
@@ -76,6 +79,8 @@ class OnlineTrainer(Trainer):
         self._monitor = OnlineMonitor(**from_stored(MONITOR, state.get("monitor", {})))
         initial = zip(self.eval_dataset, state.get("initial_completions", []), strict=False)
         self._initial_samples = [Sample.of(prompt, self.spec.processor, ids) for prompt, ids in initial]
+        for place, episode in enumerate(state.get("initial_episodes", [])):
+            self._initial_samples[place] = self._initial_samples[place].in_episode(Episode(*episode))
         self._initial_rewards: list[float] = state.get("initial_rewards", [])
         self._earlier_reward_notes: dict[str, dict[str, int]] = state.get("reward_notes", {})
         if state.get("scorers", self.reward.scorers) != self.reward.scorers:
@@ -99,44 +104,115 @@ class OnlineTrainer(Trainer):
             own.max_batch_tokens = min(own.max_batch_tokens, self.scorer.compute.max_batch_tokens)
         self.engine.gather_weights()
         budgets = completion_budgets(method, self.spec.processor)
-        self.generator = Generator(
-            self.sampler, self.spec, SamplingParams(method.temperature), method.seed, budgets
-        )
+        params = SamplingParams(method.temperature, method.top_k, method.top_p)
+        generator = Generator(self.sampler, self.spec, params, method.seed, budgets)
+        self.rollouts = Rollouts(generator, self.run.conversation, self.engine)
+        self.generator = self.rollouts.generator
+        if self.rollouts.server:
+            self._on_close.callback(self.rollouts.server.close)
 
     # A step
 
     def training_step(self, rows: list[int]) -> StepOutput:
-        self.engine.gather_weights()
-        prompts, step = [self.dataset[row] for row in rows], self.state.step + 1
-        samples = self.generator.generate(prompts, rows, step, self.method.completions_per_prompt)
-        return self.train_on(samples, self.reward(samples, self._reward_context()))
+        method, step = self.method, self.state.step + 1
+        each = method.completions_per_prompt
+        samples, stale = self.rollouts.of_step(self._prompts(rows), rows, step, each, self.updates)
+        if (
+            method.overlap_rollouts
+            and self.rollouts.server
+            and (later := next(islice(self.plan.batches(), step, None), None))
+        ):
+            self.rollouts.start(self._prompts(later), later, step + 1, each, self.updates)
+        drawn = samples, self.reward(samples, self._reward_context())
+        if method.sampling_rounds == 1:
+            return self.train_on(*drawn, stale=stale)
+        return self.train_on(*self._with_varied_groups(*drawn, rows), stale=stale, drawn=drawn)
 
-    def train_on(self, samples: Sequence[Sample], rewards: Rewards) -> StepOutput:
-        """The rest of a step, once its completions have their rewards."""
-        method, groups = self.method, groups_of(samples)
-        total_rewards, normalizer = (
-            torch.tensor(rewards.totals, dtype=torch.float64),
-            replace(self._normalizer),
-        )
+    def _prompts(self, rows: list[int]) -> list[Item]:
+        return [self.dataset[row] for row in rows]
+
+    def _with_varied_groups(
+        self, samples: list[Sample], rewards: Rewards, rows: list[int]
+    ) -> tuple[list[Sample], Rewards]:
+        """Dynamic sampling (Yu et al. 2025, eq. 11). If no group's rewards differ, the first batch stays."""
+        method, step, first = self.method, self.state.step + 1, (samples, rewards)
+        wanted, unused = len(groups_of(samples)), self.plan.spare_rows(step, rows)
+        kept, shares = list[Sample](), list[tuple[list[int], Rewards]]()
+        for rounds in range(1, method.sampling_rounds + 1):
+            totals = torch.tensor(rewards.totals, dtype=torch.float64)
+            varied = [group for group in groups_of(samples) if not all_equal(totals[group])][:wanted]
+            places, wanted = [place for group in varied for place in group], wanted - len(varied)
+            shares.append(([*range(len(kept), len(kept) + len(places))], rewards.take(places)))
+            kept += [samples[place] for place in places]
+            if not wanted or not unused or rounds == method.sampling_rounds:
+                break
+            more, unused = unused[: len(rows)], unused[len(rows) :]
+            samples, _ = self.rollouts.of_step(
+                self._prompts(more), more, step, method.completions_per_prompt, self.updates
+            )
+            rewards = self.reward(samples, self._reward_context())
+        return (kept, Rewards.joined(shares)) if kept else first
+
+    def train_on(
+        self,
+        samples: Sequence[Sample],
+        rewards: Rewards,
+        *,
+        stale: bool = False,
+        drawn: tuple[Sequence[Sample], Rewards] | None = None,
+    ) -> StepOutput:
+        """The rest of a step, once its completions have their rewards.
+
+        They are `stale` if earlier weights sampled them. If they were picked, `drawn` is what to log.
+        """
+        method, groups, normalizer = self.method, groups_of(samples), replace(self._normalizer)
+        total_rewards, metrics = torch.tensor(rewards.totals, dtype=torch.float64), dict[str, Any]()
+        if method.overlong_buffer:
+            lengths, budget = (
+                (len(sample.item.tree.branches[0]) for sample in samples),
+                self.generator.budgets[-1],
+            )
+            penalties = [overlong_penalty(length, budget, method.overlong_buffer) for length in lengths]
+            total_rewards, metrics["overlong_penalty"] = (
+                total_rewards - torch.tensor(penalties),
+                fmean(penalties),
+            )
         from_sampler = self.can_use_sampler_outputs(samples, total_rewards)
         rollout = self.compute_rollout(samples, from_sampler=from_sampler)
-        rollout, metrics = method.compute_advantages(
+        if self.rollouts.server and all(sample.sampler_outputs for sample in samples):
+            rollout, metrics["sampler_logp_gap"] = self._corrected_for_the_server(
+                rollout, samples, stale=stale
+            )
+        rollout, of_advantages = method.compute_advantages(
             rollout, normalizer(total_rewards), groups, self._kl_coef
         )
         with self._apply_patches():
             losses, grad_norms = self._optimize(samples, groups, rollout, replace_old=from_sampler)
         self._normalizer = normalizer  # only now, so that a step that fails leaves no trace
 
-        compared = groups if len(groups) < len(samples) else [list(range(len(samples)))]
-        equal = sum(all_equal(total_rewards[group]) for group in compared) / len(compared)
-        metrics = self._rollout_metrics(samples, rewards, rollout) | metrics | {"updates": len(grad_norms)}
-        metrics |= {"equal_groups": equal} if len(samples) > 1 else {}
-        self._monitor.observe(metrics)
+        metrics = self._rollout_metrics(*drawn or (samples, rewards), rollout) | of_advantages | metrics
+        metrics |= {"updates": len(grad_norms)} | _equal_groups(*drawn or (samples, rewards))
+        metrics |= {"trained_groups": len(groups)} if drawn else {}
+        self._monitor.observe(metrics, (drawn[1] if drawn else rewards).constants())
         self._kl_coef = method.next_kl_coef(self._kl_coef, metrics.get("kl", 0), len(samples))
         losses.add(MetricSums.of_means(metrics))
         trees = [sample.item.tree for sample in samples]
         logged = self._sample_lines(samples[: method.logged_samples], rewards, rollout)
         return StepOutput(losses, trees, grad_norms[-1] if grad_norms else None, logged)
+
+    def _corrected_for_the_server(
+        self, rollout: Rollout, samples: Sequence[Sample], *, stale: bool
+    ) -> tuple[Rollout, float]:
+        """With truncated importance weights (Yao et al. 2025), and the mean gap per token."""
+        gaps = rollout.log_probs - _sampler_outputs(samples)[0]
+        gap = float(gaps[rollout.mask].abs().mean())
+        if self.rollouts.server and self._samples_whole_distribution and not stale:
+            self.rollouts.server.require_close(gap)
+        return replace(rollout, weights=gaps.exp().clamp(max=self.method.vllm_importance_sampling_cap)), gap
+
+    @property
+    def _samples_whole_distribution(self) -> bool:
+        return not self.method.top_k and self.method.top_p == 1
 
     def can_use_sampler_outputs(self, samples: Sequence[Sample], rewards: Tensor) -> bool:
         """Whether the sampler's log-probabilities and values can be the old ones, saving a forward pass.
@@ -145,6 +221,8 @@ class OnlineTrainer(Trainer):
         whitening would then amplify the sampler's rounding noise.
         """
         method = self.method
+        if self.rollouts.server or not (self._samples_whole_distribution and method.takes_sampler_log_probs):
+            return False
         one_update = (method.mini_batch_size or len(samples)) >= len(
             samples
         ) and self.distributed.world_size == 1
@@ -270,10 +348,10 @@ class OnlineTrainer(Trainer):
 
     def evaluate(self, *, final: bool) -> Metrics:
         """One completion of each prompt, from the same random numbers every time: only the model differs."""
-        self.engine.gather_weights()
-        samples = self.generator.generate_all(
-            self.eval_dataset, range(len(self.eval_dataset)), 1, "evaluating"
+        generate = partial(
+            self.generator.generate_all, rows=range(len(self.eval_dataset)), num_samples=1, label="evaluating"
         )
+        samples = self.rollouts.sample(self.eval_dataset, self.updates, generate)
         self._initial_samples = self._initial_samples or samples
         rewards = self.reward(samples, replace(self._reward_context(), opponents=self._initial_samples))
         self._initial_rewards = self._initial_rewards or rewards.totals
@@ -326,6 +404,7 @@ class OnlineTrainer(Trainer):
     def _data_state(self) -> State:
         return {
             "initial_completions": [sample.completion.ids for sample in self._initial_samples],
+            "initial_episodes": [list(sample.episode) for sample in self._initial_samples if sample.episode],
             "initial_rewards": self._initial_rewards,
             "reward_notes": self._reward_notes(),
             "scorers": self.reward.scorers,
@@ -349,25 +428,11 @@ class OnlineTrainer(Trainer):
         return {name: dict(counts) for name, counts in total_rewards.items()}
 
 
-class InitialWeights:
-    """A frozen copy of the trainable parameters, swapped in to act as the reference."""
-
-    def __init__(self, model: nn.Module, *, sharded: bool) -> None:
-        # Shards are copies, so the weights that they are cut from never change, and can stay in their files.
-        self._kept = {
-            p: p.data if sharded else p.detach().clone() for p in model.parameters() if p.requires_grad
-        }
-
-    @contextmanager
-    def swapped_in(self) -> Iterator[None]:
-        current = {parameter: parameter.data for parameter in self._kept}
-        try:
-            for parameter, kept in self._kept.items():  # under sharding, they wait in the host's memory
-                parameter.data = kept.to(parameter.device, parameter.dtype)
-            yield
-        finally:
-            for parameter, weights in current.items():
-                parameter.data = weights
+def _equal_groups(samples: Sequence[Sample], rewards: Rewards) -> Metrics:
+    """Where each prompt has one completion, the step is one group."""
+    groups, totals = groups_of(samples), torch.tensor(rewards.totals, dtype=torch.float64)
+    compared = groups if len(groups) < len(samples) else [list(range(len(samples)))]
+    return {"equal_groups": fmean(all_equal(totals[group]) for group in compared)} if len(samples) > 1 else {}
 
 
 def _sampler_outputs(samples: Sequence[Sample]) -> tuple[Tensor, Tensor]:

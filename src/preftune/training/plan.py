@@ -93,8 +93,9 @@ class Plan:
         assert peak is not None
         shape = "constant_with_warmup" if shape == "constant" else shape  # or transformers ignores a warm-up
         unused_optimizer = torch.optim.SGD([torch.zeros(())], lr=peak)
+        floor = {"min_lr_rate": self.options.min_lr_rate} if shape == "cosine_with_min_lr" else None
         (factor,) = transformers.get_scheduler(
-            shape, unused_optimizer, self.warmup_steps, self.steps
+            shape, unused_optimizer, self.warmup_steps, self.steps, floor
         ).lr_lambdas
         return lambda taken: peak * factor(taken)
 
@@ -121,6 +122,12 @@ class Plan:
         turns = [(self.clusters[row], next(drawn[row])) for row in rows]
         distinct, owners = np.unique(turns, axis=0, return_inverse=True)
         return rows[np.argsort(generator.permutation(len(distinct))[owners.ravel()], kind="stable")]
+
+    def spare_rows(self, step: int, used: list[int]) -> list[int]:
+        """The other rows of the step's epoch, each once, in an order of the step's own."""
+        rows = self._order((step - 1) // self.steps_per_epoch)
+        rows = np.random.default_rng(self.seed_of("spare rows", step)).permutation(rows[~np.isin(rows, used)])
+        return list(dict.fromkeys(rows.tolist()))
 
     def swaps(self, step: int, rows: list[int]) -> list[bool]:
         """For each row, whether a judge sees its pair swapped. In each epoch, another half of them are."""

@@ -12,6 +12,7 @@ from xxhash import xxh3_64
 
 from preftune.config.importing import name_of
 from preftune.config.recipes import as_recipe
+from preftune.config.rollouts import ServerOptions
 from preftune.config.running import HubOptions, ScaleOptions, TrackerOptions
 from preftune.console import quote, say
 from preftune.data.examples import Labelled, Pair
@@ -27,19 +28,23 @@ from preftune.training.folder import RunFolder
 
 _KNOWN_BY_CONTENT = {
     *("model", "base_model", "model_revision", "tokenizer", "ref_model", "reward_model", "reward_function"),
-    *("judge", "data", "eval_data", "dataset_revision", "chat_template"),
+    *("judge", "data", "eval_data", "dataset_revision", "chat_template", "tools"),
 }
 _ONLY_ROUNDING = {
     *("max_batch_tokens", "fast_path", "attn_implementation", "use_cpu"),
     *("gradient_checkpointing", "torch_compile"),
 }
 _NO_EFFECT = {
-    *(field.name for part in (HubOptions, ScaleOptions, TrackerOptions) for field in fields(part)),
+    *(
+        field.name
+        for part in (HubOptions, ScaleOptions, ServerOptions, TrackerOptions)
+        for field in fields(part)
+    ),
     *("output_dir", "save_strategy", "save_steps", "save_minutes", "save_total_limit", "logged_samples"),
-    *("trust_remote_code", "remove_unused_columns"),
+    *("trust_remote_code", "remove_unused_columns", "tool_timeout"),
 }
 FREE_TO_CHANGE = _ONLY_ROUNDING | _NO_EFFECT
-_KNOWN_BY_NAME = ("loss_function", "method")
+_KNOWN_BY_NAME = ("loss_function", "method", "environment")
 """Their files may move, and be mended."""
 _INTERVALS = {"logging_steps", "eval_strategy", "eval_steps"}
 _REMEDY = "Resume it as it was, or start a new run from one of its checkpoints with --model."

@@ -15,7 +15,6 @@ from preftune.console import count, say
 from preftune.data.clusters import clusters_of
 from preftune.data.examples import Demonstration
 from preftune.data.lazy import Lazy
-from preftune.data.processors.base import Processor
 from preftune.data.processors.prompts import encode_prompts
 from preftune.data.splits.overlap import hashes_of, stored_hashes
 from preftune.data.splits.split import Split
@@ -24,6 +23,7 @@ from preftune.data.trees import Item
 from preftune.evaluation.intervals import count_of, smallest_gain
 from preftune.evaluation.verdicts import FEWEST_CLUSTERS
 from preftune.generation.local_sampler import make_local_sampler
+from preftune.generation.server_sampler import sampler_factory
 from preftune.methods.base import BaseMethod
 from preftune.methods.online import OnlineMethod
 from preftune.models.devices import choose_compute
@@ -85,13 +85,16 @@ def make_trainer(method: BaseMethod, train: Split, held_out: Split | None, folde
     run = RunSetup.of(method, forms, train.columns, folder)
     trained_on = np.union1d(hashes_of(train.keys), stored_hashes(method.model))
     run = replace(run, scorers=train.row_log.scorers, trained_on=trained_on)
-    dataset = _tokenise(method, run.spec.processor, train, training=True)
-    eval_dataset = _tokenise(method, run.spec.processor, held_out, training=False) if held_out else []
+    dataset = _tokenise(method, run, train, training=True)
+    eval_dataset = _tokenise(method, run, held_out, training=False) if held_out else []
     method = run.resolve(method.with_data_defaults(dataset))
     if isinstance(method, OnlineMethod):
+        make_sampler = sampler_factory(
+            method, run.spec, [dataset, eval_dataset], method.max_new_tokens or 0, trains=True
+        )
         prompts = [prompt.example for prompt in (*dataset, *eval_dataset)]
         reward = load_rewards(method, run.columns, prompts, method.completions_per_prompt, run.distributed)
-        return OnlineTrainer(method, run, dataset, eval_dataset, make_local_sampler, reward)
+        return OnlineTrainer(method, run, dataset, eval_dataset, make_sampler, reward)
     scorer = None
     if options := method.verdict_rewards:
         prompts = [item.example for item in eval_dataset]
@@ -132,11 +135,11 @@ def _data_facts(train: Split, held_out: Split | None) -> dict[str, Any]:
     }
 
 
-def _tokenise(method: BaseMethod, processor: Processor, split: Split, *, training: bool) -> Sequence[Item]:
-    row_log = split.row_log
+def _tokenise(method: BaseMethod, run: RunSetup, split: Split, *, training: bool) -> Sequence[Item]:
+    row_log, processor = split.row_log, run.spec.processor
     items: Sequence[Item]
     if isinstance(method, OnlineMethod):
-        items = encode_prompts(split.examples, row_log, processor, method, method.seed)
+        items = encode_prompts(split.examples, row_log, processor, method, method.seed, run.conversation.pose)
     else:
         assert isinstance(split.examples, Lazy)
         settings = {"drop_overlong": method.overlong == "drop", "training": training}

@@ -15,6 +15,7 @@ from preftune.data.processors.prompts import completion_budgets
 from preftune.data.splits.overlap import Hashes
 from preftune.distributed import Distributed
 from preftune.errors import PreftuneError
+from preftune.generation.episodes import Conversation
 from preftune.methods.base import BaseMethod
 from preftune.models.devices import Compute, choose_compute
 from preftune.models.loading.info import ModelInfo, require_role
@@ -43,6 +44,7 @@ class RunSetup:
     folder: RunFolder
     distributed: Distributed
     accelerator: Accelerator
+    conversation: Conversation
     scorers: Sequence[str] = ()
     """The rewards that the run learns from, or that ranked its pairs."""
     trained_on: Hashes | None = None
@@ -56,11 +58,13 @@ class RunSetup:
         info = locate_model(method)
         require_role(info, method.role, merging=method.merge_adapter)
         reference = _ref_model(method, info)
-        spec = make_spec(info, method.role, method, forms=forms, training=True)
+        conversation = Conversation.of(method)
+        spec = make_spec(info, method.role, method, forms=conversation.forms(forms), training=True)
+        conversation.format_for(spec)
         check_adapter_options(spec, method)
         starts = [name for own in (info, reference) if own for name in (own.name, own.weights[0])]
         folder.require_kept([*starts, *paths_in(as_recipe(method)[0])])
-        return cls(spec, reference, columns, folder, distributed, accelerator)
+        return cls(spec, reference, columns, folder, distributed, accelerator, conversation)
 
     def resolve(self, method: M) -> M:
         """Fill in the options that depend on the model, the device or the time."""

@@ -1,12 +1,13 @@
 """Prompts, completions and rewards that a Python caller hands over, checked and made into samples."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 from preftune.console import count, quote, say
-from preftune.data.examples import Demonstration, Row, as_completion, recast
+from preftune.data.examples import Demonstration, Example, Row, as_completion, recast
 from preftune.data.fields import finite_number
 from preftune.data.layouts.shapes import read_prompt
 from preftune.data.messages import read_text
@@ -39,7 +40,10 @@ def read_rewards(rewards: Any, completions: int) -> list[float]:
 class StepInputs:
     """No row is ever left out, since the caller's lists must stay aligned."""
 
-    def __init__(self, processor: Processor, budget: int, *, needs_template: bool) -> None:
+    def __init__(
+        self, processor: Processor, budget: int, pose: Callable[[Example], Example], *, needs_template: bool
+    ) -> None:
+        self._pose = pose
         self._processor, self._budget, self._needs_template = processor, budget, needs_template
         self._rows, self._noted = 0, Counter[str]()
         self._warned: set[str] = set()
@@ -85,7 +89,7 @@ class StepInputs:
     def _prompt(self, place: int, prompt: Any, notes: set[str]) -> Item:
         row = Row({"prompt": prompt}, f"prompts[{place}]")
         with self._reading(row.where, notes):
-            example = read_prompt(row, row.values)
+            example = self._pose(read_prompt(row, row.values))
             if self._needs_template and not isinstance(example.prompt, str):
                 raise BadRow(
                     "the model has no chat template.", "Create the trainer with chat_template='chatml'"
@@ -93,6 +97,13 @@ class StepInputs:
             return self._processor.encode_one(example, notes, self._budget)
 
     def _sample(self, prompt: Item, completion: Any, notes: set[str]) -> Sample:
+        if isinstance(completion, Completion) and completion.origin and self._known(completion.ids):
+            own = completion.origin[1]
+            if own.example.row.values == prompt.example.row.values:  # its row says which group it is in
+                example = replace(own.example, row=prompt.example.row)
+                return replace(own, item=own.item._replace(example=example))
+            if own.episode:
+                raise BadRow("this episode is of another prompt.", "Keep the order of `generate`")
         if isinstance(completion, Completion):
             sample = (
                 Sample.of(prompt, self._processor, completion.ids) if self._known(completion.ids) else None

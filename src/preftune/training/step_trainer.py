@@ -3,6 +3,8 @@
 import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
+from functools import partial
 from operator import index
 from typing import Any
 
@@ -13,7 +15,7 @@ from preftune.data.layouts.columns import Columns
 from preftune.distributed import Distributed
 from preftune.errors import PreftuneError, StopTraining
 from preftune.generation.generator import Completion, groups_of
-from preftune.generation.local_sampler import make_local_sampler
+from preftune.generation.server_sampler import sampler_factory
 from preftune.kinds import Metrics
 from preftune.methods.online import OnlineMethod
 from preftune.models.loading.record import saved_columns
@@ -38,7 +40,9 @@ class StepTrainer(OnlineTrainer):
             raise PreftuneError("step by step, training runs in one process.", "Start it without torchrun.")
         run = RunSetup.of(method, {str}, columns, folder)
         no_reward = CombinedReward([], None, 0, run.distributed)
-        super().__init__(run.resolve(method), run, [], [], make_local_sampler, no_reward)
+        method = run.resolve(method)
+        make_sampler = sampler_factory(method, run.spec, [], method.max_new_tokens or 0, trains=True)
+        super().__init__(method, run, [], [], make_sampler, no_reward)
         with ExitStack() as stack:
             resume = stack.enter_context(find_resume_point(folder, self.method, run.distributed, dict))
             _require_nothing_newer(folder, resume)
@@ -49,7 +53,9 @@ class StepTrainer(OnlineTrainer):
 
         stored = from_stored(ONLINE_STATE, resume.state.get("method_state", {}))
         untemplated = self.spec.info.family == "decoder" and not self.spec.tokenizer.chat_template
-        self._inputs = StepInputs(self.spec.processor, self.generator.budgets[-1], needs_template=untemplated)
+        self._inputs = StepInputs(
+            self.spec.processor, self.generator.budgets[-1], run.conversation.pose, needs_template=untemplated
+        )
         self._inputs.restore(stored.get("rows", {}))
         self._prompts_seen: int = stored.get(
             "prompts_seen", 0
@@ -66,8 +72,19 @@ class StepTrainer(OnlineTrainer):
         rows = range(self._prompts_seen, self._prompts_seen + len(items))
         self._prompts_seen = rows.stop
         with self._own_modes():
-            samples = self.generator.generate(items, rows, self.state.step + 1, each, budgets)
+            generate = partial(
+                self.generator.generate,
+                rows=rows,
+                step=self.state.step + 1,
+                num_samples=each,
+                budgets=budgets,
+            )
+            samples = self.rollouts.sample(items, self.updates, generate)
         self._inputs.remember(samples)
+        for sample in samples:
+            if sample.episode or self.rollouts.server:
+                kept = sample if self.rollouts.server else replace(sample, sampler_outputs=None)
+                sample.completion.origin = self.updates, kept
         return [sample.completion for sample in samples]
 
     def step(self, prompts: Any, completions: Any, rewards: Any) -> Metrics:
@@ -85,7 +102,10 @@ class StepTrainer(OnlineTrainer):
                 "Pass at least two completions for each prompt.",
             )
         with self._own_modes():
-            self.end_step(self.train_on(samples, given))
+            origins = [sample.completion.origin for sample in samples]
+            self.end_step(
+                self.train_on(samples, given, stale=any(own and own[0] != self.updates for own in origins))
+            )
         line = self.evaluate_log_save()
         if reason := self.stop_reason:  # the loop is the caller's to end
             raise StopTraining(reason)

@@ -24,7 +24,7 @@ from preftune.console import count, say
 from preftune.data.clusters import clusters_of, keys_in
 from preftune.data.lazy import mapped
 from preftune.data.trees import Item, Tree
-from preftune.errors import CannotWrite, NotFinite, OutOfMemory, PreftuneError, UserCodeFailed
+from preftune.errors import CannotWrite, NotFinite, OutOfMemory, PreftuneError, ServerFailed, UserCodeFailed
 from preftune.evaluation.generation_check import GenerationCheck
 from preftune.evaluation.generation_eval import GenerationEval, chrf_metrics
 from preftune.evaluation.metrics import Evaluation
@@ -206,6 +206,7 @@ class Trainer:
                 f"training {size} parameters, on {compute.device.type} in {compute.dtype_name} "
                 f"({self.scorer.path} path){engine if self._is_distributed else ''}",
             )
+            self._on_close = stack.enter_context(ExitStack())
             self._after_loading()
             self.close = stack.pop_all().close
         return self
@@ -552,7 +553,8 @@ class Trainer:
             yield
         except PreftuneError as error:
             step = self.state.step
-            if not isinstance(error, NotFinite | UserCodeFailed | OutOfMemory | CannotWrite):
+            mendable = isinstance(error, UserCodeFailed | CannotWrite | ServerFailed)
+            if not mendable and not isinstance(error, NotFinite | OutOfMemory):
                 raise
             when = "after the last step" if step == self.plan.steps else f"before step {step + 1}"
             # A process that is out of memory cannot save without the others, nor DeepSpeed in mid-update.
@@ -563,7 +565,7 @@ class Trainer:
                     kept = f" {what} in {self.save_checkpoint()}."
                 except CannotWrite as second:
                     kept = f" Saving failed too: {second.problem} {second.remedy}"
-            again = " Then add --resume." if step and isinstance(error, UserCodeFailed | CannotWrite) else ""
+            again = " Then add --resume." if step and mendable else ""
             raise type(error)(
                 error.problem, f"Stopped {when}.{kept}\n{error.remedy}{again}"
             ) from error.__cause__

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -71,16 +71,27 @@ def require_room(budget: int, processor: Processor) -> None:
 
 
 def encode_prompts(
-    examples: Sequence[Example], row_log: RowLog, processor: Processor, options: PromptOptions, seed: int
+    examples: Sequence[Example],
+    row_log: RowLog,
+    processor: Processor,
+    options: PromptOptions,
+    seed: int,
+    pose: Callable[[Example], Example],
 ) -> Sequence[Item]:
-    def openings(sizes: list[int]) -> Iterator[Example]:
+    """`pose` adds whatever the policy gets with each prompt."""
+
+    def prompts(sizes: list[int] | None) -> Iterator[Example]:
         draw = random.Random(seed)
         for example in examples:
             with row_log.reading(example.row):
-                yield _opening(example, draw.randint(sizes[0], sizes[-1]), processor)
+                yield (
+                    _opening(example, draw.randint(sizes[0], sizes[-1]), processor)
+                    if sizes
+                    else pose(example)
+                )
 
     items = processor.stream(
-        openings(options.prompt_tokens) if options.prompt_tokens else examples,
+        prompts(options.prompt_tokens),
         row_log,
         drop_overlong=options.overlong == "drop",
         completion_budget=completion_budgets(options, processor)[-1],

@@ -32,6 +32,8 @@ _CURVES = {
     "Only copies the input": {"eval_copy_rate": ""},
     "Picks the first completion": {"eval_share_a": ""},
     "Tokens per completion": {"length": ""},
+    "Tool use per episode": {"tool_calls": "calls", "tool_errors": "errors"},
+    "Gap to the server, per token": {"sampler_logp_gap": ""},
     "Entropy per token": {"entropy": ""},
     "Repeated token pairs": {"repetition": ""},
     "Gradient norm": {"grad_norm": ""},

@@ -1,7 +1,9 @@
 """What a page says of each run, and of how several differ."""
 
+import json
 import shlex
 from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -24,6 +26,8 @@ class Side(NamedTuple):
     text: Any
     note: str = ""
     ahead: bool = False
+    turns: Sequence[tuple[str, str]] = ()
+    """Of an episode, in place of the text: who, and what."""
 
 
 class Card(NamedTuple):
@@ -189,10 +193,21 @@ def _facing(*completions: tuple[str, dict[str, Any]]) -> list[Side]:
             row["completion"] + ("" if row["finished"] else " …"),
             f"reward {row['reward']:+.2f}" if rewards else "",
             ahead=bool(rewards) and row["reward"] > min(rewards),
+            turns=[*_turns_shown(row)],
         )
         for label, row in completions
     ]
 
 
+def _turns_shown(row: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    for turn in row.get("turns") or ():
+        if turn["content"] or not turn.get("tool_calls"):
+            yield turn.get("name", turn["role"]), turn["content"]
+        for call in (own["function"] for own in turn.get("tool_calls", ())):
+            yield "call", f"{call['name']}({json.dumps(call['arguments'], ensure_ascii=False)})"
+    if row.get("turns") and not row["finished"]:
+        yield "out of tokens or turns", "…"
+
+
 def _of_the_baseline(row: dict[str, Any]) -> dict[str, Any]:
-    return {name: row[f"baseline_{name}"] for name in ("completion", "finished", "reward")}
+    return {name: row.get(f"baseline_{name}") for name in ("completion", "finished", "reward", "turns")}

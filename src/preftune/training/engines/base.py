@@ -3,7 +3,7 @@
 import math
 import re
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import cached_property
 from typing import Any
@@ -34,7 +34,7 @@ class Engine:
         self._start()
 
     def _start(self) -> None:
-        self.optimizer = make_optimizer(self.scorer.parameters(), self._options)
+        self.optimizer = make_optimizer(self.scorer, self._options)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*broadcast_buffers")  # accelerate passes it in any case
             self._wrapped = self._accelerator.prepare_model(self.scorer)
@@ -111,7 +111,7 @@ class Engine:
 
     def _set_lr(self, lr: float) -> None:
         for group in self.optimizer.param_groups:
-            group["lr"] = lr
+            group["lr"] = lr * group.get("rate", 1)
 
     def _full_tensor(self, tensor: Tensor) -> Tensor:
         return tensor.to_dense()
@@ -123,11 +123,14 @@ class Engine:
         return value.to(parameter.device, copy=True)
 
 
-def make_optimizer(parameters: Iterable[nn.Parameter], options: OptimizerOptions) -> torch.optim.Optimizer:
-    trained = [parameter for parameter in parameters if parameter.requires_grad]
+def make_optimizer(scorer: Scorer, options: OptimizerOptions) -> torch.optim.Optimizer:
+    rate = options.value_head_rate
+    apart = {*scorer.value_head.parameters()} if scorer.value_head is not None and rate != 1 else set()
+    trained = [p for p in scorer.parameters() if p.requires_grad and p not in apart]
     groups = [
         {"params": [p for p in trained if p.ndim > 1], "weight_decay": options.weight_decay},
         {"params": [p for p in trained if p.ndim <= 1], "weight_decay": 0.0},
+        {"params": [p for p in scorer.parameters() if p in apart], "weight_decay": 0.0, "rate": rate},
     ]
     groups = [group for group in groups if group["params"]]
     if options.optim == "adafactor":  # as transformers' Trainer sets it up: the schedule is ours

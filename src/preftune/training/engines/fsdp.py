@@ -26,7 +26,7 @@ class Fsdp(Engine):
         for module in cast_in_turn(self.scorer, "--fsdp"):
             fully_shard(module, mesh=mesh, reshard_after_forward=True)
         assert all(isinstance(parameter, DTensor) for parameter in self.scorer.parameters())
-        self.optimizer = make_optimizer(self.scorer.parameters(), self._options)
+        self.optimizer = make_optimizer(self.scorer, self._options)
 
     def backward(
         self, trees: Sequence[Tree], loss_fn: Callable[[Scores], Tensor], *, sync_gradients: bool

@@ -43,7 +43,7 @@ class Zero(Engine):
         if self._gathered_model:
             self.scorer = self._gathered_model.sharded_copy
         self.scorer.shards_gradients = True
-        self.optimizer = make_optimizer(self.scorer.parameters(), self._options)
+        self.optimizer = make_optimizer(self.scorer, self._options)
         self.optimizer.register_step_pre_hook(self._guard)
         if self._gathered_model:  # only now, since the optimizer's groups go by the weights' shapes
             self._partition(settings)
