@@ -11,6 +11,7 @@ import transformers
 import yaml
 
 import preftune
+from examples import arithmetic
 from preftune import PreftuneError
 from preftune.config.recipes import shipped_recipes
 from tests.support import oracle, tiny
@@ -180,3 +181,26 @@ def test_sentiment(train, model_of, command, recipe):
     assert run.summary["rows"]["dropped"] == {"short_text": 1}
     samples = tiny.read_rows(run.output_dir / "samples.jsonl")
     assert all(2 <= len(run.tokenizer(row["prompt"]).input_ids) <= 7 for row in samples)
+
+
+def test_the_arithmetic_recipes_run_on_the_examples_problems_and_none_is_seen_twice(train, tmp_path):
+    arithmetic.main()
+    for folder in ("arithmetic", "calculator"):
+        rows = [
+            row for name in ("train", "test") for row in tiny.read_rows(tmp_path / folder / f"{name}.jsonl")
+        ]
+        assert len({frozenset(row["sum"].split()[::2]) for row in rows}) == len(rows)
+    model = tiny.save_model(tmp_path / "chat", "llama", tiny.chat_tokenizer(), max_position_embeddings=1024)
+    short = {"max_steps": 1, "batch_size": 2, "eval_fraction": 0}
+    run = train("grpo", model, rows[:4], config="grpo-arithmetic-small", **short)
+    assert "reward/numeric_match" in oracle.metrics(run)[0]
+    shown = train("sft", model, "calculator/with_tool.jsonl", chat_template="chatml", use_peft=True, **short)
+    run = train(
+        "grpo",
+        shown.output_dir,
+        rows[:4],
+        config="grpo-calculator-small",
+        tools=arithmetic.calculate,
+        **short,
+    )
+    assert oracle.metrics(run)[0]["turns"] == 1
