@@ -8,7 +8,7 @@ from preftune.methods.grpo import GRPO
 from preftune.training.engines.base import Engine
 from preftune.training.online_trainer import OnlineTrainer
 from tests.support import oracle, reinforcement, tiny
-from tests.support.reinforcement import PROMPTS, ROWS, completion_terms
+from tests.support.reinforcement import PROMPTS, ROWS, completion_terms, vowels
 
 OPTIONS = {"learning_rate": 4e-3, "max_grad_norm": 0, "max_new_tokens": 6}
 
@@ -221,6 +221,13 @@ def test_online_dpo_has_dpos_loss_and_gradient_and_a_tie_has_none(train, model_o
     assert oracle.gradient_error(run.model, loss, updates[1])[0] < 2e-4
 
 
+def test_online_dpo_takes_a_row_that_is_drawn_twice_as_two_pairs(train, model_of):
+    rows = [row | {"lang": "de" if place else "en"} for place, row in enumerate(ROWS)]
+    assert train(
+        "online_dpo", model_of("llama"), rows, weight_by="lang", reward_function=vowels, **OPTIONS
+    ).summary["steps"]
+
+
 def test_dynamic_sampling_trains_on_varied_groups_and_logs_a_fair_reward(train, model_of, trained_on):
     def only_odd_rows_vary(completions, number):
         return [place % 2 * (own % 2) for place, own in enumerate(number)]
@@ -240,12 +247,13 @@ def test_dynamic_sampling_trains_on_varied_groups_and_logs_a_fair_reward(train, 
         assert ours["equal_groups"] > 0
 
 
-def test_the_overlong_penalty_grows_to_1_at_the_budget(model_of, tmp_path):
+@pytest.mark.parametrize("family", ["llama", "t5"])
+def test_the_overlong_penalty_grows_to_1_at_the_budget(model_of, tmp_path, family):
     completions, found = [[9] * length for length in (2, 4, 5, 6)], []
     for buffer, rewards in ((2, [0, 0, 0, 0]), (None, [0, 0, -0.5, -1])):
         settings = {"overlong_buffer": buffer, "scale_rewards": "none", "output_dir": tmp_path / str(buffer)}
         found.append(
-            preftune.GRPOTrainer(model_of("llama"), **OPTIONS | settings).step(["Hi"], completions, rewards)
+            preftune.GRPOTrainer(model_of(family), **OPTIONS | settings).step(["Hi"], completions, rewards)
         )
     assert found[0]["overlong_penalty"] == 1.5 / 4
     assert found[0]["grad_norm"] == pytest.approx(found[1]["grad_norm"])

@@ -7,6 +7,8 @@ import yaml
 import preftune
 from preftune import PreftuneError
 from preftune.config.importing import BUILT_IN_REWARDS
+from preftune.generation.generator import Generated
+from preftune.generation.local_sampler import LocalSampler
 from preftune.rewards.built_in import BUILT_IN
 from tests.support import tiny
 from tests.support.reinforcement import ROWS
@@ -28,6 +30,8 @@ CASES = [
     ),
     ("numeric_match", "So 3 + 4.\n#### -7", ["-7", "x = −7", "-$7"], ["10-7", "7"]),
     ("numeric_match", "0.5", ["1/2", ".5", r"\frac{1}{2}", "0.50"], ["5", "1/0", "0.51"]),
+    ("numeric_match", "1/6", ["0.166667", "#### Step 2\nIt is 1/6."], ["0.1667", "1/2e3"]),
+    ("numeric_match", 1000, [r"\boxed{1{,}000}", "\\boxed{1000}\n#### Check 2"], []),
     ("numeric_match", 123456789, ["123456789"], ["123456788"]),
     (
         "accuracy_reward",
@@ -97,3 +101,18 @@ def test_a_pattern_is_saved_as_it_is_and_a_constant_reward_is_warned_of(train, m
     assert yaml.safe_load((run.output_dir / "config.yaml").read_text())["reward_function"] == rewards
     (warning,) = [text for text in run.summary["warnings"] if "every completion" in text]
     assert warning.startswith("the reward numeric_match gave 0")
+
+
+def test_a_thought_that_the_template_opens_counts_as_the_completions_own(tmp_path, monkeypatch):
+    tokenizer = tiny.chat_tokenizer(tiny.CHATML + "{% if add_generation_prompt %}<think>\n{% endif %}")
+    texts = ["Maybe 42 or", "hm</think>It is 42<|im_end|>"]
+    scripted = [[Generated(tokenizer.encode(text)) for text in texts]]
+    monkeypatch.setattr(LocalSampler, "generate", lambda *_: scripted)
+    rows = preftune.generate(
+        model=tiny.save_model(tmp_path / "model", "llama", tokenizer),
+        data=[{"prompt": "Well?", "answer": 42}],
+        reward_function=["numeric_match", "think_format_reward"],
+        num_samples=2,
+        keep_all=True,
+    )
+    assert [row["reward"] for row in rows] == [0, 2]

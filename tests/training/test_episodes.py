@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import string
 import threading
 
 import pytest
@@ -10,6 +11,7 @@ import transformers
 
 import preftune
 from preftune import PreftuneError
+from preftune.data.processors.templates import CHATML
 from preftune.generation.generator import Generated, SamplerOutputs
 from preftune.generation.local_sampler import LocalSampler
 from tests.support import oracle, reinforcement, tiny
@@ -255,6 +257,65 @@ def test_episodes_on_a_server_have_the_trainers_log_probabilities(talker):
         run = preftune.grpo(model=talker, num_generations=2, vllm_server_base_url=server.url, **GAME)
     assert max(line["turns"] for line in oracle.metrics(run)) > 1
     assert max(line["sampler_logp_gap"] for line in oracle.metrics(run)) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "options"),
+    [
+        (
+            ["7"],
+            [call(a=1, b=2), call(a=3, b=2), call(a=5, b=1), "6"],
+            SETTINGS | {"reward_function": "numeric_match"},
+        ),
+        (["1", "1", "22"], ["22"], {"environment": Guessing, "max_new_tokens": 200, "max_turns": 5}),
+    ],
+    ids=["calls that look alike", "the same last turn"],
+)
+def test_better_episodes_are_a_gain_and_neither_a_collapse_nor_unchanged(
+    model, script, train, before, after, options
+):
+    script(before)
+    rows = [
+        {"prompt": f"{letter * 3} {number}?", "answer": 6}
+        for number, letter in enumerate(string.ascii_letters)
+    ]
+    script_the_rest = [lambda line: script(after)]
+    settings = {
+        "eval_data": rows[2:],
+        "batch_size": 1,
+        "callbacks": script_the_rest,
+        "system_prompt": "Be quick.",
+    }
+    run = train("ppo", model, rows[:2], max_steps=2, ppo_epochs=1, **settings | options)
+    generated = run.summary["eval"]["after"]["generated"]
+    assert (generated["collapse"], generated["unchanged"], generated["win_rate"]) == ([], 0, 1)
+    assert "`--system_prompt`" in (run.output_dir / "README.md").read_text(encoding="utf-8")
+    if "environment" in options:
+        script(["1"] * 9)
+        for given in ({"system_prompt": "Be quick."}, {"data": ["Go."]}):
+            again = preftune.compare(model=run.output_dir, environment=Guessing, max_eval_rows=2, **given)
+            assert (again["turns"], again["samples"][0]["prompt"][0]["content"]) == (5, "Be quick.")
+
+
+def test_a_turn_that_the_template_refuses_or_a_result_that_cannot_be_shown_does_not_stop_the_job(
+    model, script, tmp_path
+):
+    refusal = "{% for m in messages if (m.tool_calls or [])[1:] %}{{ raise_exception('One!') }}{% endfor %}"
+    (tmp_path / "strict.jinja").write_text(refusal + CHATML)
+
+    def power(a: int) -> int:
+        """Raise.
+
+        Args:
+            a: The exponent.
+        """
+        return 9**a
+
+    script([call("power", a=1) * 2, "Never."], [call("power", a=9999), "Oh<|im_start|>."])
+    settings = SETTINGS | {"chat_template": "strict.jinja", "tools": [power]}
+    refused, huge = preftune.generate(model=model, prompt="Go.", num_samples=2, **settings)
+    assert (refused["finished"], huge["finished"]) == (False, True)
+    assert huge["turns"][1]["content"].startswith("Error:")
 
 
 class Broken(Guessing):

@@ -48,14 +48,12 @@ class RealVllm:
 
 @pytest.fixture(scope="module")
 def real_vllm():
-    """One for all tests, since it takes a minute to start. It is given the first weights back."""
+    """One for all tests, since it takes a minute to start."""
     with ExitStack() as stack:
         servers = []
 
         def current():
-            if servers and servers[-1].process.poll() is None:
-                VllmClient(servers[-1].url, 600, "").reload_weights(INSTRUCT)
-            else:
+            if not servers or servers[-1].process.poll() is not None:
                 servers.append(RealVllm(stack))
             return servers[-1]
 
@@ -153,6 +151,20 @@ def test_a_server_that_is_killed_leaves_a_checkpoint_and_resuming_syncs_again(se
     lines = oracle.metrics(on(setting.start(), setting, resume=True))
     assert [line["step"] for line in lines] == [1, 2, 3, 4]
     assert max(line["sampler_logp_gap"] for line in lines) < 0.01
+    assert on(server, setting, resume=True).summary["steps"] == 4  # a finished run needs no server
+
+
+def test_an_adapter_meets_its_own_base_after_a_run_that_replaced_it(serve, tiny_setting):
+    server = serve(development=True)
+    on(server, tiny_setting, use_peft=False, output_dir="whole")
+    run = on(server, tiny_setting, max_steps=1)
+    assert oracle.metrics(run)[0]["sampler_logp_gap"] < 1e-4
+    with pytest.raises(PreftuneError, match="preftune export"):
+        on(server, tiny_setting, model=run.output_dir, merge_adapter=True, output_dir="merged")
+    with pytest.raises(
+        PreftuneError, match=r"DEV_MODE=1 VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 .* --enable-lora"
+    ):
+        preftune.compare(model="whole", baseline="run", data=ROWS, reward_function=vowels, use_vllm=True)
 
 
 @pytest.mark.parametrize("use_peft", [True, False])
@@ -173,6 +185,7 @@ def test_what_a_server_cannot_do_is_said_plainly(serve, tiny_setting, monkeypatc
         (serve(key="secret"), {}, "Set VLLM_API_KEY"),
         (serve(), {"use_peft": False}, "(?s)cannot be given the policy's weights.*VLLM_SERVER_DEV_MODE=1"),
         (serve(), {"model": model_of("t5")}, "only decoders"),
+        (serve(), {"system_prompt": "Be brief."}, "trains the chat template's tokens"),
         (
             serve(),
             {"model": model_of("llama", max_position_embeddings=900), "max_new_tokens": 600},

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from preftune.commands.reporting import report_of
 from preftune.config.decoding import CompareOptions
 from preftune.console import say, warnings_kept
-from preftune.data.examples import Example, Opening
+from preftune.data.examples import Example, Opening, has_a_system_turn
 from preftune.data.layouts.columns import Columns, require_column
 from preftune.data.splits.choosing import inference_split
 from preftune.data.splits.held_out import held_out_prompts
@@ -47,6 +47,7 @@ def main(options: CompareOptions) -> dict[str, Any]:
         split = held_out_prompts(folder, saved or Columns())
     else:
         split = inference_split(options, (Example, Opening), saved)
+    options = _in_its_conversation(options, run, split) if run else options
     if options.by:
         require_column(split.rows, options.by, "--by")
     split.limit(options.max_eval_rows, seed=0, spread=True)
@@ -81,7 +82,6 @@ def _flaws_of_the_held_out(run: History, metrics: Metrics) -> Metrics:
 
 
 def _with_defaults(options: CompareOptions, run: History | None) -> CompareOptions:
-    options = _in_its_conversation(options, run) if run else options
     if options.baseline is not None and options.data is not None:
         return options
     if run is None:
@@ -99,8 +99,8 @@ def _with_defaults(options: CompareOptions, run: History | None) -> CompareOptio
     return replace(options, baseline=start, max_new_tokens=budget)
 
 
-def _in_its_conversation(options: CompareOptions, run: History) -> CompareOptions:
-    """Held-out prompts have the run's system prompt already. Its code is run only if it is named again."""
+def _in_its_conversation(options: CompareOptions, run: History, split: Split) -> CompareOptions:
+    """With the run's system prompt, unless the rows have one. Its code is run only if it is named again."""
     lacking = [
         f"--{name}"
         for name in ("tools", "environment")
@@ -108,9 +108,14 @@ def _in_its_conversation(options: CompareOptions, run: History) -> CompareOption
     ]
     if lacking:
         say("warning", f"the run had {' and '.join(lacking)}, and this comparison has not")
-    if options.data is None or options.system_prompt or options.prompt_tokens:
+    if options.has_episodes and options.max_turns == CompareOptions.max_turns:
+        options = replace(options, max_turns=run.options.get("max_turns", options.max_turns))
+    system_prompt = (
+        None if options.system_prompt or options.prompt_tokens else run.options.get("system_prompt")
+    )
+    if not system_prompt or any(has_a_system_turn(example.prompt) for example in split.examples):
         return options
-    return replace(options, system_prompt=run.options.get("system_prompt"))
+    return replace(options, system_prompt=system_prompt)
 
 
 def _measure(

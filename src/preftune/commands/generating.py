@@ -120,7 +120,5 @@ def _completions(
             )
             yield rows[number], {name: completion.get(name) for name in columns}
     if truncated:
-        say(
-            "note",
-            f"the budget truncated {truncated:,} of {count(generated, 'completion')}; see --max_new_tokens",
-        )
+        limits = "--max_new_tokens" + " and --max_turns" * options.has_episodes
+        say("note", f"the budget truncated {truncated:,} of {count(generated, 'completion')}; see {limits}")

@@ -123,7 +123,7 @@ class StepAPI:
 
 
 def _check_schedule(method: OnlineMethod) -> None:
-    ends = method.lr_scheduler_type in ("linear", "cosine")
+    ends = method.lr_scheduler_type in ("linear", "cosine", "cosine_with_min_lr")
     shares = [amount for amount in (method.warmup_steps, method.save_steps) if amount and amount < 1]
     if (ends or shares) and method.max_steps <= 0:
         raise PreftuneError("a schedule is given, but not how long the run is.", "Pass max_steps.")

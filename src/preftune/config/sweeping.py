@@ -6,6 +6,7 @@ from typing import Annotated, Any, ClassVar
 
 from preftune.config.common import ProcessorOptions
 from preftune.config.reading import ReadOptions, RecipeOptions
+from preftune.config.rollouts import ServerOptions
 from preftune.config.running import CheckpointOptions, HubOptions, ScaleOptions, TrackerOptions
 from preftune.config.schema import About, Axes, Function, Setting, find_option
 from preftune.config.training import OutputOptions, SplitOptions
@@ -22,12 +23,13 @@ _OF_THE_MEASURE = {
     "reward_function",
     "reward_weights",
     "judge",
+    "environment",
     "missing_eos_penalty",
 }
 _OF_THE_TOKENS = {"model", "tokenizer", *(field.name for field in fields(ProcessorOptions))}
 _WITHOUT_EFFECT = {
     field.name
-    for part in (CheckpointOptions, HubOptions, OutputOptions, ScaleOptions, TrackerOptions)
+    for part in (CheckpointOptions, HubOptions, OutputOptions, ScaleOptions, ServerOptions, TrackerOptions)
     for field in fields(part)
 }
 

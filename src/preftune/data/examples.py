@@ -155,6 +155,10 @@ def is_trained_on(message: Message) -> bool:
     return message["role"] == "assistant" and all(message.get(key, True) for key in WEIGHT_KEYS)
 
 
+def has_a_system_turn(prompt: Text) -> bool:
+    return not isinstance(prompt, str) and bool(prompt) and prompt[0]["role"] in ("system", "developer")
+
+
 def reasoning_of(message: Message) -> str:
     return next((own for key in REASONING_KEYS if isinstance(own := message.get(key), str) and own), "")
 

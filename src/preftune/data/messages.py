@@ -8,7 +8,7 @@ from typing import Any
 
 from preftune.console import quote
 from preftune.data.cells import filled, is_blank, native, unpacked
-from preftune.data.examples import REASONING_KEYS, WEIGHT_KEYS, E, Message, Text
+from preftune.data.examples import REASONING_KEYS, WEIGHT_KEYS, E, Message, Text, has_a_system_turn
 from preftune.data.tools import as_call, read_tool_calls
 from preftune.data.transcripts import to_messages
 from preftune.errors import BadRow
@@ -64,7 +64,7 @@ def with_system_prompt(example: E, system_prompt: str | None) -> E:
     if system_prompt is None:
         return example
     turns = to_messages(example.prompt, "")[0] if isinstance(example.prompt, str) else example.prompt
-    if turns and turns[0]["role"] in ("system", "developer"):
+    if has_a_system_turn(turns):
         raise BadRow("the prompt has a system turn of its own.", "Remove that, or --system_prompt")
     return replace(example, prompt=[{"role": "system", "content": system_prompt}, *turns])
 

@@ -10,7 +10,7 @@ import chardet
 from preftune.console import excerpt
 from preftune.evaluation.intervals import Units, count_of, gain_interval, units_of
 from preftune.evaluation.text import FAULTS
-from preftune.generation.generator import Sample, repetition
+from preftune.generation.generator import Sample
 from preftune.kinds import Metrics
 
 _RISE = 0.3
@@ -50,7 +50,7 @@ def describe_faults(
     metrics: Metrics = {
         "n": len(own),
         "clusters": count_of(units),
-        "unchanged": fmean(a.completion == b.completion for a, b in zip(own, baselines, strict=True)),
+        "unchanged": fmean(a.as_its_prompt == b.as_its_prompt for a, b in zip(own, baselines, strict=True)),
         "collapse": [],
     }
     for name in FAULTS:
@@ -66,9 +66,9 @@ def _faults(sample: Sample, languages: set[str]) -> set[str]:
     text, completion, language = sample.plain, sample.completion, _language(sample.plain)
     found = {
         "empty": not text.strip(),
-        "repetitive": repetition(completion.ids) >= _REPETITIVE,
+        "repetitive": sample.repetition >= _REPETITIVE,
         "padded": bool(_PADDING.search(text[-_MOST_CHARACTERS:]))
-        or len(completion.ids) - len(sample.content_ids) >= 8,
+        or len(completion.ids) - len(sample.content_ids) - len(sample.turn_ids) >= 7,
         "unfinished": not completion.finished,
         "other_language": bool(language and languages and language not in languages),
     }

@@ -73,13 +73,19 @@ def of_comparison(metrics: Metrics, run: History | None = None) -> Iterator[str]
 
 def _of_completions(metrics: Metrics) -> Iterator[str]:
     if fault := faults_in(metrics, severe=False):
-        yield f"It may have collapsed: {fault}.\nRead them. If they are only longer, raise --max_new_tokens."
+        remedy = f"Read them. If they are only longer, raise {_limits(metrics)}."
+        yield f"It may have collapsed: {fault}.\n{remedy}"
     ours, theirs = metrics.get("unfinished", 0), metrics.get("baseline_unfinished", 0)
     if "win_rate" in metrics and max(ours, theirs) >= _NEARLY_ALL:
         yield (
             f"The budget truncated {theirs:.0%} of the baseline's completions and {ours:.0%} of the model's, "
-            "so the scorer saw only how they begin.\nUnless that is the aim, raise --max_new_tokens."
+            f"so the scorer saw only how they begin.\nUnless that is the aim, raise {_limits(metrics)}."
         )
+
+
+def _limits(metrics: Metrics) -> str:
+    """The options that leave a completion unfinished."""
+    return "--max_new_tokens or --max_turns" if "turns" in metrics else "--max_new_tokens"
 
 
 def _of_the_scorer(metrics: Metrics) -> Iterator[str]:
@@ -310,7 +316,7 @@ class OnlineMonitor:
                 "signal",
                 f"{metrics['cut_share']:.0%} of the completions are truncated by their budget, and {fate}, "
                 "so there is little to learn from."
-                "\nRaise --max_new_tokens.",
+                f"\nRaise {_limits(metrics)}.",
             )
         elif len(flat) == _WINDOW and all(flat):
             self._warn(

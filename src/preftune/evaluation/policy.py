@@ -8,7 +8,7 @@ from typing import Any, Self
 from preftune.config.common import LanguageOptions
 from preftune.config.decoding import DecodingOptions
 from preftune.console import say
-from preftune.data.examples import Example, Row
+from preftune.data.examples import Example, Row, has_a_system_turn
 from preftune.data.lazy import Keyed, mapped
 from preftune.data.processors.prompts import completion_budgets, encode_prompts, require_room
 from preftune.data.row_log import RowLog
@@ -101,7 +101,7 @@ class PolicyGenerator:
 
     def _posed_anew(self, example: Example) -> Example:
         """A prompt that was made again may have lost its system turn, or kept it."""
-        has_one = not isinstance(example.prompt, str) and "system" in [t["role"] for t in example.prompt[:1]]
+        has_one = has_a_system_turn(example.prompt)
         return (replace(self.conversation, system_prompt=None) if has_one else self.conversation).pose(
             example
         )

@@ -28,6 +28,7 @@ from preftune.generation.generator import (
     Sample,
     SamplerOutputs,
     Seed,
+    after_thinking,
 )
 from preftune.generation.tools import Tools
 from preftune.generation.turns import TurnFormat
@@ -66,7 +67,8 @@ class Conversation:
 
     def pose(self, example: E) -> E:
         """The prompt as the policy is to get it."""
-        example = with_system_prompt(example, self.system_prompt)
+        if example.prompt[:1] != [{"role": "system", "content": self.system_prompt}]:
+            example = with_system_prompt(example, self.system_prompt)
         if self.has_episodes and isinstance(example.prompt, str):
             example = replace(example, prompt=to_messages(example.prompt, "")[0])
         if self.environment:
@@ -108,6 +110,7 @@ class _Running:
     tokens: Tokens = field(default_factory=lambda: _NOTHING)
     outputs: SamplerOutputs = field(default_factory=lambda: SamplerOutputs([], []))
     turns: list[Message] = field(default_factory=list)
+    lengths: list[int] = field(default_factory=list)
     finished: bool = False
     reward: float = 0.0
     tool_errors: int = 0
@@ -119,6 +122,7 @@ class _Running:
     def add(self, generated: Generated, turn: Message) -> None:
         self.tokens += Tokens.of(generated.ids, scored=True)
         self.turns.append(turn)
+        self.lengths.append(len(generated.ids))
         for whole, own in zip(self.outputs, generated.sampler_outputs or (), strict=True):
             whole += own
 
@@ -192,13 +196,17 @@ class EpisodeGenerator(Generator):
             episode.finished = reply.done
             episode.reward += reply.reward
             episode.tool_errors += reply.tool_errors
-            if not (reply.done or is_last):
+            if reply.done or is_last:
+                continue
+            try:
                 between = self.turns.after_its_turn(
                     history, reply.turns, episode.budget - len(episode.tokens)
                 )
-                if between is not None:
-                    episode.tokens += Tokens.of(between, scored=False)
-                    going.append(episode)
+            except BadRow:  # the template refuses what the policy did, such as two calls in one turn
+                between, episode.tool_errors = None, episode.tool_errors + 1
+            if between is not None:
+                episode.tokens += Tokens.of(between, scored=False)
+                going.append(episode)
         return going
 
     def _replies(self, episodes: list[_Running], *, is_last: bool) -> list[_Reply]:
@@ -216,7 +224,7 @@ class EpisodeGenerator(Generator):
             speaking = [episodes[place] for place in places]
             steps = environment.step(
                 [own.instance for own in speaking],
-                [content_of(own.turns[-1]) for own in speaking],
+                [after_thinking(content_of(own.turns[-1])) for own in speaking],
                 [own.prompt.example for own in speaking],
             )
             for place, (observation, reward, done) in zip(places, steps, strict=True):
@@ -228,7 +236,11 @@ class EpisodeGenerator(Generator):
         item = own.prompt._replace(tree=Tree(own.prompt.tree.prefix, (own.tokens,)))
         reward = own.reward if self.conversation.environment else None
         sample = Sample.of_item(item, self.spec.processor, own.outputs)
-        return sample.in_episode(Episode(own.turns, own.finished, reward, own.tool_errors))
+        said = content_of(next(turn for turn in reversed(own.turns) if turn["role"] == "assistant"))
+        plain = self.spec.processor.vocabulary.without_control_tokens(said)
+        return sample.in_episode(
+            Episode(own.turns, own.finished, reward, own.tool_errors, own.lengths, plain)
+        )
 
 
 def _turns_of(example: Example) -> list[Message]:

@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise
+from itertools import islice, pairwise
 from os.path import commonprefix
 from statistics import fmean
 from typing import Any, NamedTuple, Protocol, Self, TypeVar
@@ -14,7 +14,8 @@ import numpy as np
 from preftune.console import quote
 from preftune.data.examples import Example, Message, Text, as_completion, content_of, name_rows
 from preftune.data.processors.base import Processor
-from preftune.data.trees import Item, Tokens, Tree
+from preftune.data.processors.vocabulary import Vocabulary
+from preftune.data.trees import Ids, Item, Tokens, Tree
 from preftune.errors import NotFinite
 from preftune.models.loading.spec import ModelSpec
 from preftune.models.scoring.scorer import Scorer
@@ -52,6 +53,10 @@ class Episode(NamedTuple):
     finished: bool
     reward: float | None
     tool_errors: int
+    lengths: list[int]
+    """The tokens in each of the policy's turns."""
+    plain: str
+    """The policy's last turn, without any special token."""
 
 
 class SamplerOutputs(NamedTuple):
@@ -114,6 +119,8 @@ class Sample:
     """Whether the completion goes on from the prompt's last character, rather than answering it."""
     sampler_outputs: SamplerOutputs | None = None
     episode: Episode | None = None
+    in_thought: bool = False
+    """Whether the prompt has opened a <think> that the completion's text goes on in."""
 
     @classmethod
     def of(
@@ -144,7 +151,10 @@ class Sample:
             ids,
             ids[-1] in vocabulary.end_ids,
         )
-        return cls(item, completion, content, text(tags=False), continues, sampler_outputs)
+        in_thought = opens_a_thought(item.tree.prefix, vocabulary)
+        return cls(
+            item, completion, content, text(tags=False), continues, sampler_outputs, in_thought=in_thought
+        )
 
     def in_episode(self, episode: Episode | None) -> Self:
         """Its text becomes the policy's last turn, which is the answer."""
@@ -154,7 +164,18 @@ class Sample:
         completion = Completion(said)
         completion.prompt, completion.ids = self.completion.prompt, self.completion.ids
         completion.turns, completion.finished, completion.reward = episode[:3]
-        return replace(self, completion=completion, plain=said, episode=episode)
+        return replace(self, completion=completion, plain=episode.plain, episode=episode, in_thought=False)
+
+    @property
+    def turn_ids(self) -> list[list[int]]:
+        """The policy's tokens, a turn at a time."""
+        ids = iter(self.completion.ids)
+        return [list(islice(ids, length)) for length in self.episode.lengths] if self.episode else [list(ids)]
+
+    @property
+    def repetition(self) -> float:
+        """Within each turn, since one tool call looks much like another."""
+        return fmean(map(repetition, self.turn_ids))
 
     @property
     def as_its_prompt(self) -> Text:
@@ -252,6 +273,17 @@ class Generator:
         ]
 
 
+def opens_a_thought(prompt: Ids, vocabulary: Vocabulary) -> bool:
+    """As the templates of some reasoning models do."""
+    return vocabulary.decode(prompt[-_CONTEXT:].tolist(), tags=True).rstrip().endswith("<think>")
+
+
+def after_thinking(text: str) -> str:
+    """Nothing, if the thinking never ends."""
+    said = text.rpartition("</think>")[2]
+    return "" if "<think>" in said else said.strip()
+
+
 def up_to_the_end(ids: list[int], end_ids: list[int]) -> list[int]:
     """With the first end token, if there is one."""
     return ids[: next((place + 1 for place, token in enumerate(ids) if token in end_ids), None)]
@@ -275,14 +307,14 @@ def text_metrics(samples: Sequence[Sample]) -> dict[str, float]:
     return {
         "length": fmean(len(sample.completion.ids) for sample in samples),
         "characters": fmean(len(sample.plain.strip()) for sample in samples),
-        "repetition": fmean(repetition(sample.completion.ids) for sample in samples),
+        "repetition": fmean(sample.repetition for sample in samples),
         "cut_share": fmean(not sample.completion.finished for sample in samples),
     } | _episode_metrics([sample.episode for sample in samples if sample.episode])
 
 
 def _episode_metrics(episodes: list[Episode]) -> dict[str, float]:
     counts = {
-        "turns": [sum(turn["role"] == "assistant" for turn in own.turns) for own in episodes],
+        "turns": [len(own.lengths) for own in episodes],
         "tool_calls": [sum(turn["role"] == "tool" for turn in own.turns) for own in episodes],
         "tool_errors": [own.tool_errors for own in episodes],
     }

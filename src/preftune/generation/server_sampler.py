@@ -1,24 +1,30 @@
 """The sampler that asks a vLLM server, and checks that the server runs the policy's weights."""
 
 import shlex
+from collections import deque
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import as_completed
 from functools import partial
 from itertools import chain
 from typing import Any, TypeVar
 
 import torch
+from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor
 
 from preftune.config.common import ModelOptions
 from preftune.config.rollouts import ServerOptions
+from preftune.console import say
 from preftune.data.trees import Item, Tokens, Tree
 from preftune.errors import PreftuneError, ServerFailed
+from preftune.generation.background import start_call
 from preftune.generation.generator import Generated, Request, SamplerFactory, SamplingParams
 from preftune.generation.local_sampler import make_local_sampler
 from preftune.generation.server_weights import ServerWeights
 from preftune.generation.vllm_client import REQUESTS_AT_A_TIME, VllmClient
 from preftune.models.devices import choose_compute
+from preftune.models.loading.info import ModelInfo
+from preftune.models.loading.locating import locate_reference
 from preftune.models.loading.spec import ModelSpec
 from preftune.models.scoring.scorer import Scorer, score_tokens
 
@@ -41,7 +47,6 @@ class ServerSampler:
         self._client, self._scorer, self._spec, self._trains = client, scorer, spec, trains
         self._on_main, self._limit = scorer.compute.distributed.on_main, options.max_sampler_logp_gap
         self._weights = ServerWeights(client, options.vllm_sync_dir)
-        self.close = self._weights.close
         self._probe: list[Tree] = []
         self._earlier: tuple[Tensor, Tensor] | None = None
 
@@ -73,6 +78,10 @@ class ServerSampler:
                 )
         self._earlier = ours, theirs
 
+    def close(self) -> None:
+        self._weights.close()
+        self._client.close()
+
     def require_close(self, gap: float) -> None:
         """The mean absolute difference per token between the server's log-probabilities and ours."""
         limit = self._limit or _HIGHEST_LIMIT
@@ -84,11 +93,16 @@ class ServerSampler:
         self._limit = self._limit or min(_HIGHEST_LIMIT, max(_LOWEST_LIMIT, _TIMES_THE_FIRST_GAP * gap))
 
     def _send(self) -> None:
-        info = self._spec.info
-        if self._trains or info.live is not None or info.adapter is not None or info.revision:
-            self._weights.send(self._scorer.model, self._scorer.compute)
-        else:
-            self._weights.point_at(info)
+        info, weights = self._spec.info, self._weights
+        adapted = any(isinstance(module, BaseTunerLayer) for module in self._scorer.model.modules())
+        if _is_as_its_files(info) and not self._probe and (adapted or not self._trains):
+            base = info.weights[0]
+            if self._trains and not weights.was_started_with(base):  # another machine may have another path
+                say("warning", f"the server was started with {self._client.loaded_from}, and not with {base}")
+            else:
+                weights.point_at(base)
+        if adapted or self._trains or not _is_as_its_files(info):
+            weights.send(self._scorer.model, self._scorer.compute)
 
     def _make_probe(self, prompts: Sequence[Tree]) -> list[Tree]:
         room = min(self._client.max_model_len, self._spec.processor.config.max_length) - 1
@@ -137,8 +151,7 @@ def sampler_factory(
     """A server is asked at once, before any weights are loaded."""
     if not isinstance(options, ServerOptions) or not (options.use_vllm or options.server_url):
         return make_local_sampler
-    if spec.info.family != "decoder":
-        raise PreftuneError("only decoders sample on a vLLM server.", "Add --use_vllm False.")
+    _require_servable(options, spec, trains=trains)
     how = f"Start a server so:\n$ {server_command(options, spec, trains=trains)}"
     if not options.server_url:
         raise PreftuneError(
@@ -173,21 +186,44 @@ def server_command(options: Any, spec: ModelSpec, *, trains: bool) -> str:
         *chain(*((f"--{name}", value) for name, value in flags.items() if value)),
     ]
     words += ["--trust-remote-code"] * options.trust_remote_code
-    if not rank:
-        reloads = trains or getattr(options, "baseline", None) is not None
-        return "VLLM_SERVER_DEV_MODE=1 " * reloads + shlex.join(words)
-    highest = next((own for own in _LORA_RANKS if own >= rank), rank)
-    words += ["--enable-lora", "--max-lora-rank", str(highest), "--max-loras", "2"]
-    return f"VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 {shlex.join(words)}"
+    baseline = getattr(options, "baseline", None)
+    if isinstance(baseline, str) and baseline != model:
+        rank = max(rank, getattr(locate_reference(baseline, spec.info).adapter, "r", 0))
+    whole = not _lora_rank(options, spec) and (trains or not _is_as_its_files(spec.info))
+    variables = ["VLLM_SERVER_DEV_MODE=1"] * (whole or baseline not in (None, model))
+    if rank:
+        highest = next((own for own in _LORA_RANKS if own >= rank), rank)
+        words += ["--enable-lora", "--max-lora-rank", str(highest), "--max-loras", "2"]
+        variables.append("VLLM_ALLOW_RUNTIME_LORA_UPDATING=1")
+    return shlex.join([*variables, *words])
+
+
+def _is_as_its_files(info: ModelInfo) -> bool:
+    """Whether the model, or an adapter's base, can be named to a server."""
+    return info.live is None and not info.weights[1]
+
+
+def _require_servable(options: Any, spec: ModelSpec, *, trains: bool) -> None:
+    if spec.info.family != "decoder":
+        raise PreftuneError("only decoders sample on a vLLM server.", "Add --use_vllm False.")
+    if getattr(options, "merge_adapter", False):
+        raise PreftuneError(
+            "a server would lack the adapter that --merge_adapter merges.",
+            "Merge it with `preftune export`, and start from that folder with --use_peft.",
+        )
+    adapter, is_new = spec.info.adapter, trains and options.use_peft and spec.info.adapter is None
+    if getattr(adapter, "trainable_token_indices", None) or (is_new and spec.foreign_template):
+        raise PreftuneError(
+            "this adapter also trains the chat template's tokens, which vLLM cannot load.",
+            "Teach the template with `preftune sft`, merge it with `preftune export`, and start from that.",
+        )
 
 
 def _lora_rank(options: Any, spec: ModelSpec) -> int:
     """0 for a whole model."""
-    if spec.info.adapter is not None and not getattr(options, "merge_adapter", False):
+    if spec.info.adapter is not None:
         return getattr(spec.info.adapter, "r", 1)
-    if not (getattr(options, "use_peft", False) or getattr(options, "merge_adapter", False)):
-        return 0
-    return (options.peft_config or {}).get("r", options.lora_r)
+    return (options.peft_config or {}).get("r", options.lora_r) if getattr(options, "use_peft", False) else 0
 
 
 def _gap(log_probs: Tensor, others: Tensor) -> float:
@@ -195,8 +231,20 @@ def _gap(log_probs: Tensor, others: Tensor) -> float:
 
 
 def _side_by_side(work: Callable[[Any], T], items: Sequence[Any]) -> list[T]:
-    pool = ThreadPoolExecutor(REQUESTS_AT_A_TIME)
+    """Unlike a pool's threads, these do not hold up the exit. After a failure, no more are begun."""
+    waiting, results = deque(enumerate(items)), dict[int, T]()
+
+    def take_turns() -> None:
+        while True:
+            try:
+                place, item = waiting.popleft()
+            except IndexError:
+                return
+            results[place] = work(item)
+
     try:
-        return list(pool.map(work, items))
+        for worker in as_completed([start_call(take_turns) for _ in items[:REQUESTS_AT_A_TIME]]):
+            worker.result()
     finally:
-        pool.shutdown(wait=False, cancel_futures=True)  # after a failure, the others are not waited for
+        waiting.clear()
+    return [results[place] for place in range(len(items))]

@@ -16,7 +16,7 @@ from transformers import GenerationConfig
 from preftune.errors import ServerFailed
 from preftune.generation.vllm_client import VllmClient
 from preftune.models.devices import Compute
-from preftune.models.loading.info import ModelInfo, quiet_libraries
+from preftune.models.loading.info import quiet_libraries
 from preftune.models.patches import generation_settings
 from preftune.models.precision import weights_cast_once
 from preftune.outputs import write_folder, writing
@@ -59,13 +59,16 @@ class ServerWeights:
         while len(self._adapters) > 1:
             self._client.unload_adapter(self._adapters.pop(0))
 
-    def point_at(self, info: ModelInfo) -> None:
-        """For a whole model that is as it is in its files."""
+    def was_started_with(self, name: str) -> bool:
         served = Path(self._client.loaded_from)
-        same = info.name in (str(served), str(served.resolve()))
-        if not same or self._client.can_reload():  # if it can, it may have been given others
-            self._require_reloading(info.name)
-            self._client.reload_weights(info.name)
+        return name in (str(served), str(served.resolve()))
+
+    def point_at(self, name: str) -> None:
+        """Have the server run the whole model in these files."""
+        # One that can reload may have been given others since it started.
+        if not self.was_started_with(name) or self._client.can_reload():
+            self._require_reloading(name)
+            self._client.reload_weights(name)
 
     def _require_reloading(self, wanted: str) -> None:
         client = self._client

@@ -31,18 +31,7 @@ class Tools:
     def run(self, calls: Sequence[dict[str, Any]]) -> list[ToolResult]:
         """An error or a timeout is what the policy then reads."""
         outcomes = call_all([partial(self._call, **call["function"]) for call in calls], self._timeout)
-        return [
-            ToolResult(
-                {
-                    "role": "tool",
-                    "name": call["function"]["name"],
-                    "tool_call_id": call["id"],
-                    "content": f"Error: {described(error)}" if error else _as_text(result),
-                },
-                failed=error is not None,
-            )
-            for call, (result, error) in zip(calls, outcomes, strict=True)
-        ]
+        return [_result(call, *outcome) for call, outcome in zip(calls, outcomes, strict=True)]
 
     def _call(self, name: str, arguments: dict[str, Any]) -> Any:
         if name == UNREADABLE:
@@ -62,9 +51,18 @@ def _schema_of(function: Callable[..., Any]) -> dict[str, Any]:
         ) from None
 
 
-def _as_text(result: Any) -> str:
+def _result(call: dict[str, Any], value: Any, error: BaseException | None) -> ToolResult:
+    try:
+        text = f"Error: {described(error)}" if error else _as_text(value)
+    except Exception as second:  # such as a number with too many digits to print
+        return _result(call, None, ValueError(f"the result cannot be shown ({type(second).__name__})"))
+    turn = {"role": "tool", "name": call["function"]["name"], "tool_call_id": call["id"], "content": text}
+    return ToolResult(turn, failed=error is not None)
+
+
+def _as_text(value: Any) -> str:
     """JSON where it can be."""
     try:
-        return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False)
+        return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
     except (TypeError, ValueError):
-        return str(result)
+        return str(value)

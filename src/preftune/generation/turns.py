@@ -12,6 +12,7 @@ from preftune.data.processors.templates import MARK, ChatTemplate
 from preftune.data.tools import as_call
 from preftune.data.trees import Ids
 from preftune.errors import BadRow, PreftuneError
+from preftune.generation.generator import opens_a_thought
 from preftune.models.loading.spec import ModelSpec
 
 UNREADABLE = "unreadable_call"
@@ -41,17 +42,22 @@ class TurnFormat:
     def read(self, ids: list[int], prompt: Ids, number: int) -> Message:
         """The policy's turn, with any tool calls. `number` turns came before it."""
         content = [token for token in ids if self._vocabulary.is_content(token)]
-        said = {"role": "assistant", "content": self._vocabulary.decode(content, tags=True)}
-        if not self._tools or ids[-1] not in self._vocabulary.end_ids:
+        text = self._vocabulary.decode(content, tags=True)
+        said = {"role": "assistant", "content": "<think>" * opens_a_thought(prompt, self._vocabulary) + text}
+        if ids[-1] not in self._vocabulary.end_ids:
             return said
         try:
             turn = self._parsed(said["content"], ids, prompt)
             calls = [_name_and_arguments(call) for call in turn.pop("tool_calls", None) or ()]
         except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
-            turn, calls = {"content": ""}, [(UNREADABLE, {"text": said["content"]})]
+            turn, calls = {"content": ""}, [(UNREADABLE, {"text": text})]
+        if calls and not self._tools:
+            return said
         # Some templates want ids of nine letters and digits.
         numbered = [as_call(*call, f"c{number:04d}{place:04d}") for place, call in enumerate(calls)]
-        return said | turn | {"content": turn.get("content") or "", "tool_calls": numbered} if calls else said
+        return (
+            said | turn | {"content": turn.get("content") or ""} | ({"tool_calls": numbered} if calls else {})
+        )
 
     def after_its_turn(self, history: list[Message], replies: list[Message], room: int) -> Ids | None:
         """The tokens from the end of the policy's turn to the start of its next. None unless under `room`."""
@@ -77,7 +83,7 @@ class TurnFormat:
         if bare := _BARE_CALL.fullmatch(text):
             return {"content": "", "tool_calls": [json.loads(bare[1])]}
         calls = [json.loads(call) for call in _TAGGED_CALL.findall(text)]
-        return {"content": _TAGGED_CALL.sub("", text).strip(), "tool_calls": calls}
+        return {"content": _TAGGED_CALL.sub("", text).strip() if calls else text, "tool_calls": calls}
 
     def _try_tools(self) -> None:
         call = as_call("probe_tool", {"probe_key": "probe_value"}, "c00000000")

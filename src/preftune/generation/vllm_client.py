@@ -39,6 +39,10 @@ class VllmClient:
             self.loaded_from: str = base["root"]
             self.max_model_len: int = base["max_model_len"]
 
+    def close(self) -> None:
+        """A rollout that is still going on fails at its next request."""
+        self._http.close()
+
     def complete(
         self,
         model: str,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import TYPE_CHECKING, Annotated
 
 from preftune.config.schema import About
@@ -65,7 +66,7 @@ class OnlineDPO(OnlineMethod):
 
         So a pair need not share a micro-batch. `returns` spreads the loss itself over its tokens.
         """
-        pairs = torch.tensor(groups)
+        pairs = torch.tensor([*chain(*groups)]).view(-1, 2)  # a row may have been drawn twice
         signs = torch.stack([centred(pair).sign() for pair in rewards[pairs]]).float()
         margins = self.beta * (signs * rollout.ref_log_ratio.sum(1)[pairs]).sum(1, keepdim=True)
         advantages, losses = torch.zeros(2, len(rewards), 1)

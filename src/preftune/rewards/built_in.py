@@ -15,36 +15,39 @@ from preftune.console import quote
 from preftune.data.cells import column_value, is_blank
 from preftune.data.examples import Example, content_of, reasoning_of
 from preftune.errors import PreftuneError, RewardFailed, first_line, nearest, require_package
-from preftune.generation.generator import Sample
+from preftune.generation.generator import Sample, after_thinking
 from preftune.rewards.combined import RewardContext, RewardSource, Values
 
 _ANSWER_COLUMNS = ("answer", "solution")
-_MARKED = re.compile(
-    r"<answer>((?:(?!<answer>).)*?)</answer>|\\boxed\{((?:[^{}]|\{[^{}]*\})*)\}|####([^\n]*)", re.DOTALL
-)
+_MARKED = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>|\\boxed\{((?:[^{}]|\{[^{}]*\})*)\}", re.DOTALL)
+_AS_IN_GSM8K = re.compile(r"####([^\n]*)\Z")
+_DIGITS = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)"
 _NUMBER = re.compile(
-    r"(?:(?<![\w)])-)?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+|/[1-9]\d*)?|(?<!\w)\.\d+)(?:[eE][-+]?\d{1,3}\b)?",
+    rf"(?:(?<![\w)])-)?(?:{_DIGITS}/[1-9]\d*|(?:{_DIGITS}(?:\.\d+)?|(?<!\w)\.\d+)(?:[eE][-+]?\d{{1,3}}\b)?)",
     re.ASCII,
 )
+_SIX_DIGITS = Fraction(5, 10**6)
 _LONGEST_NUMBER = 1000
 _FENCED = re.compile(r"```(?:json)?(.*)```", re.DOTALL)
 _SECONDS_FOR_MATHS = 5
 
 
-def after_thinking(text: str) -> str:
-    """Nothing, if the thinking never ends."""
-    said = text.rpartition("</think>")[2]
-    return "" if "<think>" in said else said.strip()
+def text_of(sample: Sample) -> str:
+    return "<think>" * sample.in_thought + sample.completion
 
 
 def final_answer(text: str) -> str:
-    """The last that is marked as one, by <answer>, \\boxed or ####; else all of it."""
-    marked = _MARKED.findall(text := after_thinking(text))
+    """The last that is marked by <answer> or \\boxed; else by #### on the last line; else all of it."""
+    marked = _MARKED.findall(text := after_thinking(text)) or _AS_IN_GSM8K.findall(text)
     return "".join(marked[-1]).strip() if marked else text
 
 
 def numbers_in(text: str) -> list[Fraction]:
-    text = re.sub(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}", r"\1/\2", text.replace("−", "-").replace("$", ""))
+    text = re.sub(
+        r"\\[dt]?frac\{(\d+)\}\{(\d+)\}",
+        r"\1/\2",
+        text.replace("−", "-").replace("$", "").replace("{,}", ","),
+    )
     return [Fraction(own.replace(",", "")) for own in _NUMBER.findall(text) if len(own) <= _LONGEST_NUMBER]
 
 
@@ -71,7 +74,7 @@ class ExactMatch(BuiltInReward):
             self._expected(example)
 
     def holds(self, sample: Sample) -> bool:
-        return self._normalised(sample.completion) == self._expected(sample.example)
+        return self._normalised(text_of(sample)) == self._expected(sample.example)
 
     def _expected(self, example: Example) -> Any:
         return self._normalised(self._given(example))
@@ -104,8 +107,10 @@ class NumericMatch(ExactMatch):
     """The last number of the answer."""
 
     def holds(self, sample: Sample) -> bool:
-        found, expected = numbers_in(final_answer(sample.completion)), self._expected(sample.example)
-        return bool(found) and abs(found[-1] - expected) <= abs(expected) / 10**6 * (expected.denominator > 1)
+        found, expected = numbers_in(final_answer(text_of(sample))), self._expected(sample.example)
+        return bool(found) and abs(found[-1] - expected) <= abs(expected) * _SIX_DIGITS * (
+            expected.denominator > 1
+        )
 
     def _expected(self, example: Example) -> Fraction:
         if len(numbers := numbers_in(final_answer(given := self._given(example)))) != 1:
@@ -135,7 +140,7 @@ class MathsMatch(ExactMatch):
             delimited = "$" in given or "\\boxed" in given or "####" in given
             if not (expected := parse(given if delimited else f"${given}$", parsing_timeout=seconds)):
                 return None
-            found = parse(after_thinking(sample.completion), parsing_timeout=seconds)
+            found = parse(after_thinking(text_of(sample)), parsing_timeout=seconds)
             return float(verify(expected, found, timeout_seconds=seconds))
 
         return lambda: [*map(score, samples)]
@@ -175,7 +180,7 @@ class JsonSchema(BuiltInReward):
     def holds(self, sample: Sample) -> bool:
         from referencing.exceptions import Unresolvable
 
-        fenced = _FENCED.fullmatch(text := after_thinking(sample.completion))
+        fenced = _FENCED.fullmatch(text := after_thinking(text_of(sample)))
         try:  # NaN is not JSON, and int refuses it
             return self._validator.is_valid(json.loads(fenced[1] if fenced else text, parse_constant=int))
         except (ValueError, RecursionError):
@@ -195,7 +200,7 @@ class ThinkFormat(BuiltInReward):
     def holds(self, sample: Sample) -> bool:
         if sample.episode and reasoning_of(sample.episode.turns[0]):  # the tokenizer has parsed it
             return True
-        text = (content_of(sample.episode.turns[0]) if sample.episode else sample.completion).lstrip()
+        text = (content_of(sample.episode.turns[0]) if sample.episode else text_of(sample)).lstrip()
         return text.startswith("<think>") and text.count("<think>") == text.count("</think>") == 1
 
 

@@ -56,6 +56,8 @@ def dry_run(trainer: Trainer) -> Run:
         folder = RunFolder(distributed.on_main(lambda: scratch), None, None, with_base=method.merge_adapter)
         trial = copy(trainer)
         trial.method = replace(method, report_to=["none"], load_best_model_at_end=False)
+        if isinstance(trial.method, OnlineMethod):  # the trial's rows follow no plan
+            trial.method = replace(trial.method, overlap_rollouts=False)
         trial.folder = folder
         trial.dataset = [items[row] for rows in updates for row in rows]
         trial.eval_dataset = trainer.eval_dataset[::spread]

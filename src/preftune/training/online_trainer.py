@@ -168,10 +168,11 @@ class OnlineTrainer(Trainer):
         method, groups, normalizer = self.method, groups_of(samples), replace(self._normalizer)
         total_rewards, metrics = torch.tensor(rewards.totals, dtype=torch.float64), dict[str, Any]()
         if method.overlong_buffer:
-            lengths, budget = (
-                (len(sample.item.tree.branches[0]) for sample in samples),
+            branches, budget = (
+                [sample.item.tree.branches[0] for sample in samples],
                 self.generator.budgets[-1],
             )
+            lengths = [len(branch) - branch.completion_start for branch in branches]
             penalties = [overlong_penalty(length, budget, method.overlong_buffer) for length in lengths]
             total_rewards, metrics["overlong_penalty"] = (
                 total_rewards - torch.tensor(penalties),

@@ -89,8 +89,11 @@ def make_trainer(method: BaseMethod, train: Split, held_out: Split | None, folde
     eval_dataset = _tokenise(method, run, held_out, training=False) if held_out else []
     method = run.resolve(method.with_data_defaults(dataset))
     if isinstance(method, OnlineMethod):
-        make_sampler = sampler_factory(
-            method, run.spec, [dataset, eval_dataset], method.max_new_tokens or 0, trains=True
+        both, budget = [dataset, eval_dataset], method.max_new_tokens or 0
+        make_sampler = (
+            make_local_sampler
+            if folder.finished
+            else sampler_factory(method, run.spec, both, budget, trains=True)
         )
         prompts = [prompt.example for prompt in (*dataset, *eval_dataset)]
         reward = load_rewards(method, run.columns, prompts, method.completions_per_prompt, run.distributed)

@@ -76,6 +76,9 @@ class Vocabulary:
         known = [token for token in ids if token < self._tokens]
         return self.tokenizer.decode(known, skip_special_tokens=not tags, clean_up_tokenization_spaces=False)
 
+    def without_control_tokens(self, text: str) -> str:
+        return self._control.sub("", text)
+
     def defuse(self, value: Any) -> Any:
         """A copy of a string or of nested messages in which no control token will be recognised."""
         if isinstance(value, str):

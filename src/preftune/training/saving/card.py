@@ -44,6 +44,7 @@ def model_card(
             else []
         ),
         *_use(spec, columns, adapter=adapter),
+        *_surroundings(method),
     ]
     return "\n\n".join(sections) + "\n"
 
@@ -68,6 +69,13 @@ def exported_card(spec: ModelSpec, base_weights: str) -> str:
         *_use(spec, info.record.columns if info.record else Columns(), adapter=False),
     ]
     return "\n\n".join(sections) + "\n"
+
+
+def _surroundings(method: BaseMethod) -> list[str]:
+    names = [
+        f"`--{name}`" for name in ("system_prompt", "tools", "environment") if getattr(method, name, None)
+    ]
+    return [f"It was trained with {' and '.join(names)}, which this code leaves out."] if names else []
 
 
 def _trained_with(method: str, loss: str | None) -> str:
