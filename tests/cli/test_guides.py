@@ -12,7 +12,8 @@ WORKFLOWS = ("reward-hh", "ppo-sentiment", "judge-summaries", "kto-chat", "orpo-
 def test_every_workflow_is_listed_in_both_sizes(cli):
     code, out, _ = cli("recipes")
     listed = [line.split()[3] for line in out.splitlines() if line.startswith("preftune ")]
-    expected = [*WORKFLOWS, *(f"{name}-small" for name in WORKFLOWS), "grpo-sentiment-small"]
+    expected = [*WORKFLOWS, *(f"{name}-small" for name in WORKFLOWS)]
+    expected += [f"grpo-{task}-small" for task in ("arithmetic", "calculator", "sentiment")]
     assert (code, listed) == (0, sorted(expected))
 
 
@@ -48,7 +49,7 @@ def test_mistakes(cli, arguments, message):
         ("preftune ppo --loss", []),
         ("preftune dpo --loss_type si", ["sigmoid", "simpo"]),
         ("preftune kto --config kto", ["kto-chat", "kto-chat-small", "kto mine.yaml"]),
-        ("preftune recipes grpo", ["grpo-sentiment-small"]),
+        ("preftune recipes grpo-s", ["grpo-sentiment-small"]),
         ("preftune dpo --data k", []),  # left to the shell's own completion of files
     ],
 )
