@@ -115,14 +115,8 @@ class StandIn(ThreadingHTTPServer):
 
     def _choice(self, model, asked):
         prompt, ids, log_probs = asked["prompt"], [], []
-        if "prompt_logprobs" in asked:
-            rows = model(torch.tensor([prompt])).logits[0].log_softmax(-1)
-            found = [
-                {token: {"logprob": row[token].item()}} for row, token in zip(rows, prompt[1:], strict=False)
-            ]
-            return {"prompt_logprobs": [None, *found]}
         assert {"min_p", "repetition_penalty", "top_p"} <= asked.keys()
-        assert "seed" not in asked
+        assert not {"seed", "prompt_logprobs"} & asked.keys()  # each has crashed the real one
         cache, new = transformers.DynamicCache(), prompt
         while len(ids) < asked["max_tokens"] and not set(ids[-1:]) & set(asked["stop_token_ids"]):
             raw = model(torch.tensor([new]), past_key_values=cache).logits[:, -1]
@@ -132,7 +126,11 @@ class StandIn(ThreadingHTTPServer):
             logits = transformers.TopPLogitsWarper(asked["top_p"])(None, logits)
             new = torch.multinomial(logits[0].softmax(0), 1, generator=self.random).tolist()
             ids += new
-            log_probs.append((raw if self.raw_log_probs else logits)[0].log_softmax(0)[new].item())
+            log_probs.append(
+                (raw if self.raw_log_probs or not asked["temperature"] else logits)[0]
+                .log_softmax(0)[new]
+                .item()
+            )
         return {"token_ids": ids, "logprobs": {"token_logprobs": log_probs}}
 
 

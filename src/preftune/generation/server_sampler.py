@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import as_completed
 from functools import partial
 from itertools import chain
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from peft.tuners.tuners_utils import BaseTunerLayer
@@ -15,7 +15,7 @@ from torch import Tensor
 from preftune.config.common import ModelOptions
 from preftune.config.rollouts import ServerOptions
 from preftune.console import say
-from preftune.data.trees import Item, Tokens, Tree
+from preftune.data.trees import Ids, Item, Tokens, Tree
 from preftune.errors import PreftuneError, ServerFailed
 from preftune.generation.background import start_call
 from preftune.generation.generator import Generated, Request, SamplerFactory, SamplingParams
@@ -38,6 +38,14 @@ _A_CLEAR_CHANGE = 0.01
 """Per token. Once the policy has moved so far, a server that has not moved a tenth as far is stale."""
 
 
+class _Probe(NamedTuple):
+    """The server's greedy tokens, [rows, tokens], with each side's log-probabilities of them."""
+
+    ids: Tensor
+    ours: Tensor
+    theirs: Tensor
+
+
 class ServerSampler:
     """All processes call `sync`. Any one of them may then `generate`, also in a thread."""
 
@@ -47,36 +55,33 @@ class ServerSampler:
         self._client, self._scorer, self._spec, self._trains = client, scorer, spec, trains
         self._on_main, self._limit = scorer.compute.distributed.on_main, options.max_sampler_logp_gap
         self._weights = ServerWeights(client, options.vllm_sync_dir)
-        self._probe: list[Tree] = []
-        self._earlier: tuple[Tensor, Tensor] | None = None
+        self._probe_prompts: list[Ids] = []
+        self._earlier: _Probe | None = None
 
     def generate(self, requests: Sequence[Request], params: SamplingParams) -> list[list[Generated]]:
-        def complete(request: Request) -> list[Generated]:
-            prompt, n = request.prompt.prefix.tolist(), len(request.seeds)
-            return self._client.complete(
-                self._weights.name, prompt, n, request.max_new_tokens, params, self._spec.end_ids
-            )
-
-        completions = _side_by_side(complete, requests)
-        if max(max(own.ids) for own in chain(*completions)) >= self._spec.vocabulary_size:
-            raise self._other_weights("it has tokens that the model lacks")
-        return completions
+        return self._generate(requests, params, self._spec.end_ids)
 
     def sync(self, prompts: Sequence[Tree]) -> None:
         """Send the weights, and compare both sides on short completions to the first `prompts` given."""
         self._on_main(self._send)
-        self._probe = self._probe or self._on_main(partial(self._make_probe, prompts))
-        ours, theirs = self._our_log_probs(), self._on_main(self._their_log_probs)
-        self.require_close(_gap(ours, theirs))
-        if self._earlier:
-            moved, followed = _gap(ours, self._earlier[0]), _gap(theirs, self._earlier[1])
+        self._probe_prompts = self._probe_prompts or [
+            prompts[row % len(prompts)].prefix for row in range(_PROBE_ROWS)
+        ]
+        now, earlier = self._probe(), self._earlier
+        self.require_close(_gap(now.ours, now.theirs))
+        # A server that now writes other tokens has plainly moved.
+        if earlier and (same := (now.ids == earlier.ids).cumprod(1).bool()).float().mean() >= 1 / 2:
+            moved, followed = (
+                _gap(now.ours[same], earlier.ours[same]),
+                _gap(now.theirs[same], earlier.theirs[same]),
+            )
             if moved < _A_CLEAR_CHANGE:
                 return
             if followed < moved / 10:
                 raise self._other_weights(
                     f"training has moved the log-probabilities by {moved:.3f} a token, but not the server's"
                 )
-        self._earlier = ours, theirs
+        self._earlier = now
 
     def close(self) -> None:
         self._weights.close()
@@ -95,7 +100,7 @@ class ServerSampler:
     def _send(self) -> None:
         info, weights = self._spec.info, self._weights
         adapted = any(isinstance(module, BaseTunerLayer) for module in self._scorer.model.modules())
-        if _is_as_its_files(info) and not self._probe and (adapted or not self._trains):
+        if _is_as_its_files(info) and not self._probe_prompts and (adapted or not self._trains):
             base = info.weights[0]
             if self._trains and not weights.was_started_with(base):  # another machine may have another path
                 say("warning", f"the server was started with {self._client.loaded_from}, and not with {base}")
@@ -104,38 +109,39 @@ class ServerSampler:
         if adapted or self._trains or not _is_as_its_files(info):
             weights.send(self._scorer.model, self._scorer.compute)
 
-    def _make_probe(self, prompts: Sequence[Tree]) -> list[Tree]:
+    def _generate(
+        self, requests: Sequence[Request], params: SamplingParams, end_ids: list[int]
+    ) -> list[list[Generated]]:
+        def complete(request: Request) -> list[Generated]:
+            prompt, n = request.prompt.prefix.tolist(), len(request.seeds)
+            return self._client.complete(
+                self._weights.name, prompt, n, request.max_new_tokens, params, end_ids
+            )
+
+        completions = _side_by_side(complete, requests)
+        if max(max(own.ids) for own in chain(*completions)) >= self._spec.vocabulary_size:
+            raise self._other_weights("it has tokens that the model lacks")
+        return completions
+
+    def _probe(self) -> _Probe:
+        """By generating, since `prompt_logprobs` under LoRA crashes vLLM 0.32 on a CPU."""
         room = min(self._client.max_model_len, self._spec.processor.config.max_length) - 1
         new = min(_PROBE_TOKENS, room // 2)
-        short = [
-            prompts[row % len(prompts)].prefix[-min(_PROBE_PROMPT, room - new) :]
-            for row in range(_PROBE_ROWS)
+        prompts = [ids[-min(_PROBE_PROMPT, room - new) :] for ids in self._probe_prompts]
+        requests = [Request(Tree(ids, ()), new, [()]) for ids in prompts]
+        greedy = [*chain(*self._on_main(partial(self._generate, requests, SamplingParams(0), [])))]
+        trees = [
+            Tree(ids, (Tokens.of(own.ids, scored=True),)) for ids, own in zip(prompts, greedy, strict=True)
         ]
-        requests = [Request(Tree(ids, ()), new, [()]) for ids in short]
-        return [
-            Tree(request.prompt.prefix, (Tokens.of(own.ids, scored=True),))
-            for request, (own,) in zip(requests, self.generate(requests, SamplingParams()), strict=True)
-        ]
-
-    def _our_log_probs(self) -> Tensor:
         scorer, temperature = self._scorer, self._scorer.temperature
         scorer.temperature = 1.0
         try:
             with scorer.patched():
-                padded = score_tokens(scorer, self._probe).per_token
+                ours = score_tokens(scorer, trees).per_token
         finally:
             scorer.temperature = temperature
-        return torch.cat(
-            [row[: len(tree.branches[0])] for row, tree in zip(padded, self._probe, strict=True)]
-        )
-
-    def _their_log_probs(self) -> Tensor:
-        def of_the_completion(tree: Tree) -> list[float]:
-            return self._client.log_probs(self._weights.name, tree.paths()[0].ids.tolist())[
-                len(tree.prefix) - 1 :
-            ]
-
-        return torch.tensor([*chain(*_side_by_side(of_the_completion, self._probe))])
+        theirs = torch.tensor([own.sampler_outputs for own in greedy])[:, 0]
+        return _Probe(torch.tensor([own.ids for own in greedy]), ours, theirs)
 
     def _other_weights(self, evidence: str) -> ServerFailed:
         client = self._client

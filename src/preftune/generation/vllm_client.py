@@ -62,17 +62,12 @@ class VllmClient:
                 ids, log_probs = choice["token_ids"], [*map(float, choice["logprobs"]["token_logprobs"])]
                 if not 0 < len(ids) == len(log_probs) <= max_tokens:
                     raise ValueError(f"{len(ids)} tokens with {len(log_probs)} log-probabilities")
+                if len(ids) < max_tokens and ids[-1] not in end_ids:
+                    raise ValueError(f"it stopped after {len(ids)} of {max_tokens} tokens, without an end")
                 completions.append(Generated(ids, SamplerOutputs(log_probs, [0.0] * len(ids))))
             if len(completions) != n:
                 raise ValueError(f"{len(completions)} completions, where {n} were asked for")
         return completions
-
-    def log_probs(self, model: str, ids: list[int]) -> list[float]:
-        """Of each token but the first, at a temperature of 1."""
-        asked = {"model": model, "prompt": ids, "max_tokens": 1, "temperature": 0, "prompt_logprobs": 0}
-        with self._reading("/v1/completions"):
-            _, *found = self._post("/v1/completions", asked).json()["choices"][0]["prompt_logprobs"]
-            return [float(own[str(token)]["logprob"]) for own, token in zip(found, ids[1:], strict=True)]
 
     def load_adapter(self, name: str, folder: Path) -> None:
         self._post("/v1/load_lora_adapter", {"lora_name": name, "lora_path": str(folder)})
