@@ -1,15 +1,18 @@
 import itertools
 import os
+import shutil
 from functools import cache
 from importlib import import_module
 
 import hypothesis
 import pytest
 import torch
+from playwright.sync_api import sync_playwright
 
 import preftune
 from preftune.cli.main import keep_freed_memory, main
 from tests.support import tiny
+from tests.support.judges import JudgeServer
 from tests.support.processes import spare_the_collector
 from tests.support.runs import settings_of
 
@@ -93,3 +96,27 @@ def run(model_of):
         )
 
     return start
+
+
+@pytest.fixture(scope="module")
+def browser():
+    program = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+    if not program and not os.environ.get("PREFTUNE_REQUIRE_BROWSER"):
+        pytest.skip("needs chromium on the PATH")
+    quiet = [
+        "--disable-background-networking",
+        "--disable-component-update",
+        "--disable-quic",
+        "--disable-sync",
+    ]
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program, args=quiet)
+
+
+@pytest.fixture
+def judge_server(monkeypatch):
+    """A stand-in for an OpenAI-compatible server, which `--judge openai:mock` then reaches."""
+    with JudgeServer() as server:
+        monkeypatch.setenv("OPENAI_BASE_URL", server.url)
+        monkeypatch.setenv("OPENAI_API_KEY", server.key)
+        yield server

@@ -37,6 +37,10 @@ class RewardFailed(UserCodeFailed):
     """A reward could not be given. The policy is unharmed."""
 
 
+class JudgeFailed(RewardFailed):
+    """A judge behind an API cannot go on. Its answers so far are in the cache."""
+
+
 class ServerFailed(PreftuneError):
     """The server that samples is gone, or runs other weights. The policy is unharmed."""
 

@@ -6,7 +6,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from preftune.evaluation.intervals import Estimate, auc_interval, gain_interval, share_interval, units_of
+from preftune.data.examples import Row
+from preftune.data.labelling.votes import Vote
+from preftune.evaluation.agreement import agreement_among
+from preftune.evaluation.intervals import (
+    Estimate,
+    auc_interval,
+    corrected_share,
+    gain_interval,
+    share_interval,
+    units_of,
+)
 from tests.support.processing import examples_of
 
 TRIALS = 2000
@@ -136,3 +146,30 @@ def test_pairs_that_share_a_completion_to_the_only_prompt_are_one_unit():
     sides = [("a", "b"), ("c", "d"), ("e", "b"), ("d", "f"), ("g", "h")]
     rows = [{"prompt": "Write a slogan", "chosen": one, "rejected": other} for one, other in sides]
     assert units_of(examples_of(rows)).tolist() == [0, 1, 0, 1, 2]
+
+
+@pytest.mark.parametrize(
+    ("people", "share", "errors"), [(30, 0.6, 0.05), (100, 0.55, 0.15), (200, 0.85, 0.1), (60, 0.4, 0.3)]
+)
+def test_a_biased_judge_corrected_by_people_covers_the_truth_and_is_narrower(people, share, errors):
+    """The judge calls a share of the losses wins, and a tenth of all pairs ties."""
+    random, units, covered, widths = np.random.default_rng(0), np.arange(1000), [], []
+    for _ in range(600):
+        truth = (random.random(1000) < share).astype(float)
+        judged = np.where(random.random(1000) < 0.1, 0.5, np.maximum(truth, random.random(1000) < 2 * errors))
+        _, (low, high) = corrected_share(judged, np.where(units < people, truth, np.nan), units)
+        covered.append(low <= share <= high)
+        widths.append([high - low, np.ptp(share_interval(truth[:people], units[:people]))])
+    corrected, alone = np.mean(widths, axis=0)
+    assert np.mean(covered) >= 0.93
+    assert corrected < alone
+
+
+def test_agreement_is_krippendorffs_alpha():
+    """The nominal example with missing values in Krippendorff 2011."""
+    raters = ["123321412...", "1233224125.3", ".3332342251.", "12332441251."]
+    row = Row({}, "")
+    votes = [
+        Vote(str(unit), "", float(own), row) for line in raters for unit, own in enumerate(line) if own != "."
+    ]
+    assert agreement_among(votes)["alpha"] == pytest.approx(0.743, abs=5e-4)

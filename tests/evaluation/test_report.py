@@ -1,13 +1,10 @@
 import html
-import os
 import re
-import shutil
 from pathlib import Path
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from playwright.sync_api import sync_playwright
 
 import preftune
 from preftune.evaluation.report.charts import Axis
@@ -15,19 +12,9 @@ from tests.support import tiny
 from tests.support.reinforcement import ROWS, vowels
 from tests.support.tiny import HELD_OUT, PAIRS, POLITE
 
-pytestmark = pytest.mark.xdist_group("report")
+pytestmark = pytest.mark.xdist_group("browser")
 
 MARKUP = "<script>document.title='ran'</script><img src=pixel.png>"
-QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic", "--disable-sync"]
-
-
-@pytest.fixture(scope="module")
-def browser():
-    program = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
-    if not program and not os.environ.get("PREFTUNE_REQUIRE_BROWSER"):
-        pytest.skip("needs chromium on the PATH")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program, args=QUIET)
 
 
 def visit(browser, path, **settings):

@@ -133,6 +133,7 @@ def _run(program, arguments):
     if program == "preftune" and (
         arguments[0] in _TESTED_APART
         or ("--to" in arguments and arguments[0] == "export")
+        or (arguments[0] == "label" and "--judge" not in arguments)
         or "http://" in " ".join(arguments)
     ):
         _resolve(arguments)

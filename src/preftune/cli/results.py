@@ -9,6 +9,8 @@ from typing import Any
 
 from preftune.config.decoding import CompareOptions
 from preftune.config.inference import CheckOptions, DemoOptions, ExportOptions
+from preftune.config.judging import ForecastOptions
+from preftune.config.labelling import LabelOptions
 from preftune.config.recipes import written
 from preftune.config.serving import LoadOptions
 from preftune.config.sweeping import Sweep
@@ -34,7 +36,12 @@ _DIFFERENCES_SHOWN = 2
 def show(result: Any, options: Any) -> None:
     if isinstance(options, LoadOptions):  # `serve` and `chat` have said it all
         return
-    if isinstance(options, DemoOptions):
+    if isinstance(options, ForecastOptions) and options.dry_run:
+        forecast = result["dry_run"]["judge"]
+        print(json.dumps(result) if getattr(options, "json", False) else of_judge_forecast(forecast))
+    elif isinstance(options, LabelOptions):
+        print(json.dumps(result) if options.json else of_labelling(result))
+    elif isinstance(options, DemoOptions):
         comparison = json.loads((result.output_dir / "comparison.json").read_bytes())
         print(of_comparison(comparison, CompareOptions.preview))
         print(printable(f"\nReport: {result.report}"))
@@ -92,7 +99,37 @@ def of_dry_run(forecast: Metrics) -> str:
         ["a checkpoint", f"{forecast['checkpoint_bytes'] / 1e9:.2f} GB"],
         [f"{forecast['steps']:,} steps would take about", _duration(forecast["seconds"])],
     ]
-    return _blocks([aligned(rows + parts), "The heaviest step and a save went through. Nothing was kept."])
+    judge = of_judge_forecast(forecast["judge"]) if "judge" in forecast else ""
+    return _blocks(
+        [aligned(rows + parts), judge, "The heaviest step and a save went through. Nothing was kept."]
+    )
+
+
+def of_judge_forecast(forecast: Metrics) -> str:
+    rows = [
+        [f"calls to {forecast['name']}, at most", f"{forecast['calls']:,}"],
+        ["already in the cache", f"{forecast['cached']:,}"],
+        ["tokens in, about", f"{forecast['prompt_tokens']:,}"],
+        ["tokens out, about", f"{forecast['completion_tokens']:,}"],
+    ]
+    more = "No call was made. An unreadable reply is asked for again, and a reasoning model writes more."
+    return _blocks([aligned(rows), more])
+
+
+def of_labelling(summary: Metrics) -> str:
+    if not summary["votes"]:
+        return "No vote was cast."
+    counts = summary["votes"] | {f"by {name}": number for name, number in summary.get("raters", {}).items()}
+    rows = [[name, f"{number:,}"] for name, number in counts.items()]
+    if summary.get("share_a") is not None:
+        rows.append(["picks the first completion", f"{summary['share_a']:.1%}"])
+    if "shared" in summary:
+        rows.append([f"agreement on {summary['shared']:,} shared", f"{summary['rater_agreement']:.1%}"])
+        rows += [] if summary["alpha"] is None else [["Krippendorff's alpha", f"{summary['alpha']:.2f}"]]
+    by = f", model-labelled by {summary['model_labelled_by']}" if "model_labelled_by" in summary else ""
+    return _blocks(
+        [aligned(rows), f"{count(sum(summary['votes'].values()), 'vote')} in {summary['output']}{by}."]
+    )
 
 
 def of_export(result: Metrics) -> str:

@@ -19,6 +19,7 @@ from preftune.config.inference import (
     ReportOptions,
     ScoreOptions,
 )
+from preftune.config.labelling import LabelOptions
 from preftune.config.resolve import named_method, resolve
 from preftune.config.schema import Setting, spellings
 from preftune.config.serving import ChatOptions, ServeOptions
@@ -108,6 +109,7 @@ def _trainer_for(method: Any) -> tuple[Command, list[Setting]]:
 _COMMANDS = (
     Command("check", CheckOptions, "checking", "Say what some data holds, and what looks wrong."),
     Command("convert", ConvertOptions, "converting", "Write data in a plain layout."),
+    Command("label", LabelOptions, "labelling", "Get votes on completions, from a judge or from people."),
     Command("sft", SFT, "training", "Fine-tune a policy on text or on good completions."),
     Command("reward", Reward, "training", "Train a reward model on pairs."),
     Command("judge", Judge, "training", "Train a model to say which of two completions is better."),

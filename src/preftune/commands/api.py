@@ -12,6 +12,7 @@ _PATH = "the path of the page"
 
 check = python_call("check", _METRICS, 'data="pairs.jsonl"')
 convert = python_call("convert", _ROWS, 'data="feedback.xlsx", to="pairs"')
+label = python_call("label", _METRICS, 'data="completions.jsonl", output="votes.jsonl", judge="runs/judge"')
 sft = python_call("sft", _RUN, 'model="distilbert/distilgpt2", data="pairs.jsonl"')
 reward = python_call("reward", _RUN, 'model="distilbert/distilbert-base-uncased", data="pairs.jsonl"')
 judge = python_call("judge", _RUN, 'model="google/flan-t5-small", data="pairs.jsonl"')

@@ -134,6 +134,69 @@ def convert(
         keep_columns: other columns to carry over, such as lang
     """
 
+def label(
+    *, data: DataSource = ..., dataset_config: str | None = None, dataset_revision: str | None = None, data_dir: str | None = None, split_column: str = 'split', skip_bad_rows: bool = False,
+    sanity_checks: bool = True, encoding: str | None = None, sheet: str | None = None, csv_quoting: bool = True, columns: dict[str, str] | None = None, prompt_template: str | None = None,
+    prefixes: dict[str, str] | None = None, prefix_column: str | None = None, prefer: str | None = None, winner_values: list[str] | None = None, ranked: Literal['best_first', 'worst_first'] | None = None,
+    pairing: Pairing | None = None, threshold: float | None = None, config: Location | None = None, quiet: bool = False, split: str | None = None, host: str = '127.0.0.1', port: int = 8400,
+    overlap: float = 0.2, reward_model: Location | None = None, reward_label: str | None = None, eval_fraction: float | None = None, seed: int = 42, rubric: Location | None = None,
+    judge_base_url: str | None = None, judge_kwargs: dict[str, Any] | None = None, judge_concurrency: int = 8, judge_timeout: float = 120.0, judge_max_calls: int | None = None,
+    judge_max_failures: float = 0.1, dry_run: bool = False, output: Location = ..., judge: Location | None = None, to: Literal['pairs', 'unpaired'] | None = None, keep_columns: list[str] | None = None,
+    trust_remote_code: bool = False, json: bool = False,
+) -> dict[str, Any]:
+    r"""Get votes on completions, from a judge or from people.
+
+    Returns the dict that the command prints as JSON.
+
+    Example:
+        preftune.label(data="completions.jsonl", output="votes.jsonl", judge="runs/judge")
+
+    Args:
+        data: one or more files, folders, globs, hub ids or save_to_disk folders (also dataset_name)
+        dataset_config: the configuration of a data set on the hub
+        dataset_revision: its branch, tag or commit
+        data_dir: the subfolder to read, of a folder or a data set on the hub
+        split_column: the column that says which split a row is in, or none (default: split)
+        skip_bad_rows: count and leave out rows that cannot be read, instead of stopping
+        sanity_checks: false takes texts as they are, even an empty prompt or a spreadsheet's error (default: True)
+        encoding: of a text file (default: detected, with a warning unless it is Unicode)
+        sheet: of a workbook (default: the one with the most known columns)
+        csv_quoting: false takes a table's double quotes as part of the text (default: True)
+        columns: which column is which, as in {"prompt": "info.post", "chosen": "good"}
+        prompt_template: make the prompt from columns, as in 'Q: {question}\nA:'
+        prefixes: text before the prompt, by a column's value, as in {"en": "Detoxify: "}
+        prefix_column: the column that picks the prefix (default: lang)
+        prefer: the winner, score or label that counts, if there are several
+        winner_values: the winner's value for each completion in turn, then any for a tie; or negative positive
+        ranked: the order of a bare list of completions [best_first, worst_first]
+        pairing: which of a prompt's completions become pairs (default: best_worst) [best_worst, best_next, all]
+        threshold: turn scores into labels: good from this score up
+        config: a YAML file of options, or the name of a shipped recipe; flags win over it
+        quiet: print no progress or notes: only warnings, errors and the result
+        split: which split of the data (default: the only one, else valid* or dev) (also dataset_test_split)
+        host: the address to listen on; 0.0.0.0 opens it to the network (default: 127.0.0.1)
+        port: the port; 0 for any free one (default: 8400)
+        overlap: the share that every person gets, to measure their agreement (default: 0.2)
+        reward_model: a reward model or local judge: the page begins where it is least certain
+        reward_label: for a classifier, the label whose logit is the score
+        eval_fraction: the share that is drawn at random and marked as held out (default: 0.2 if the rest is ordered by uncertainty, else 0)
+        seed: for the order of the rows, and of A and B (default: 42)
+        rubric: a text file that says what makes a completion good (default: correct, helpful and safe)
+        judge_base_url: the server, such as http://localhost:11434/v1 (default: OPENAI_BASE_URL, else OpenAI's)
+        judge_kwargs: more fields for each request, as in {"max_tokens": 4096}; null leaves one out
+        judge_concurrency: calls at a time (default: 8)
+        judge_timeout: seconds after which a call is tried again (default: 120.0)
+        judge_max_calls: stop before making more calls; cached answers do not count
+        judge_max_failures: stop if more than this share of the questions gets no verdict (default: 0.1)
+        dry_run: only count the calls and tokens that the judge would take
+        output: a .jsonl file for the votes; the page adds to one that it began
+        judge: a judge, local or as openai:MODEL (default: people, on a page)
+        to: compare completions, or rate each alone (default: compare, if any prompt has several) [pairs, unpaired]
+        keep_columns: other columns to carry over, such as subset
+        trust_remote_code: run code that comes with a local model
+        json: print one JSON object
+    """
+
 def sft(
     *, model: ModelSource = ..., base_model: Location | None = None, tokenizer: TokenizerSource | None = None, model_revision: str | None = None, trust_remote_code: bool = False,
     dtype: Literal['auto', 'float32', 'bfloat16', 'float16'] = 'auto', bf16: bool = False, fp16: bool = False, load_in_4bit: bool | None = None, load_in_8bit: bool | None = None,
@@ -157,8 +220,9 @@ def sft(
     load_best_model_at_end: bool = False, metric_for_best_model: str | None = None, greater_is_better: bool | None = None, early_stopping_patience: int | None = None,
     early_stopping_threshold: float = 0.0, fsdp: bool = False, deepspeed: Settings | None = None, report_to: Names = 'none', run_name: str | None = None, project: str | None = None,
     entity: str | None = None, callbacks: Functions | None = None, push_to_hub: bool = False, hub_model_id: str | None = None, hub_private_repo: bool = True, predict_with_generate: bool | None = None,
-    max_new_tokens: int | None = None, num_beams: int = 1, logged_samples: int = 4, ref_model: ModelSource | None = None, loss_function: Function | None = None, reward_model: Models | None = None,
-    reward_label: Labels | None = None, reward_function: Functions | None = None, judge: ModelSource | None = None,
+    max_new_tokens: int | None = None, num_beams: int = 1, logged_samples: int = 4, ref_model: ModelSource | None = None, loss_function: Function | None = None, rubric: Location | None = None,
+    judge_base_url: str | None = None, judge_kwargs: dict[str, Any] | None = None, judge_concurrency: int = 8, judge_timeout: float = 120.0, judge_max_calls: int | None = None,
+    judge_max_failures: float = 0.1, reward_model: Models | None = None, reward_label: Labels | None = None, reward_function: Functions | None = None, judge: ModelSource | None = None,
 ) -> Run:
     r"""Fine-tune a policy on text or on good completions.
 
@@ -289,10 +353,17 @@ def sft(
         logged_samples: held-out prompts whose completions, before and after, go to samples.jsonl; 0 generates nothing, so the verdict cannot check them (default: 4)
         ref_model: the model to stay close to (default: model as it is at the start)
         loss_function: replaces the method's loss: a function from a preftune.Batch to a loss per row, as file.py:name
+        rubric: a text file that says what makes a completion good (default: correct, helpful and safe)
+        judge_base_url: the server, such as http://localhost:11434/v1 (default: OPENAI_BASE_URL, else OpenAI's)
+        judge_kwargs: more fields for each request, as in {"max_tokens": 4096}; null leaves one out
+        judge_concurrency: calls at a time (default: 8)
+        judge_timeout: seconds after which a call is tried again (default: 120.0)
+        judge_max_calls: stop before making more calls; cached answers do not count
+        judge_max_failures: stop if more than this share of the questions gets no verdict (default: 0.1)
         reward_model: one or more reward models or classifiers
         reward_label: for a classifier, the label whose logit is the reward
         reward_function: one or more functions, as file.py:name or module:name
-        judge: a judge, which sees each two completions in both orders
+        judge: a judge, local or as openai:MODEL, which sees each two completions in both orders
     """
 
 def reward(
@@ -622,9 +693,10 @@ def dpo(
     load_best_model_at_end: bool = False, metric_for_best_model: str | None = None, greater_is_better: bool | None = None, early_stopping_patience: int | None = None,
     early_stopping_threshold: float = 0.0, fsdp: bool = False, deepspeed: Settings | None = None, report_to: Names = 'none', run_name: str | None = None, project: str | None = None,
     entity: str | None = None, callbacks: Functions | None = None, push_to_hub: bool = False, hub_model_id: str | None = None, hub_private_repo: bool = True, predict_with_generate: bool | None = None,
-    max_new_tokens: int | None = None, num_beams: int = 1, logged_samples: int = 4, ref_model: ModelSource | None = None, loss_function: Function | None = None, reward_model: Models | None = None,
-    reward_label: Labels | None = None, reward_function: Functions | None = None, judge: ModelSource | None = None, loss_type: Literal['sigmoid', 'ipo', 'hinge', 'simpo'] = 'sigmoid',
-    beta: float | None = None, label_smoothing: float = 0.0, simpo_gamma: float = 0.5, sft_weight: float = 0.0,
+    max_new_tokens: int | None = None, num_beams: int = 1, logged_samples: int = 4, ref_model: ModelSource | None = None, loss_function: Function | None = None, rubric: Location | None = None,
+    judge_base_url: str | None = None, judge_kwargs: dict[str, Any] | None = None, judge_concurrency: int = 8, judge_timeout: float = 120.0, judge_max_calls: int | None = None,
+    judge_max_failures: float = 0.1, reward_model: Models | None = None, reward_label: Labels | None = None, reward_function: Functions | None = None, judge: ModelSource | None = None,
+    loss_type: Literal['sigmoid', 'ipo', 'hinge', 'simpo'] = 'sigmoid', beta: float | None = None, label_smoothing: float = 0.0, simpo_gamma: float = 0.5, sft_weight: float = 0.0,
 ) -> Run:
     r"""Train a policy on pairs, with DPO, IPO or SimPO.
 
@@ -755,10 +827,17 @@ def dpo(
         logged_samples: held-out prompts whose completions, before and after, go to samples.jsonl; 0 generates nothing, so the verdict cannot check them (default: 4)
         ref_model: the model to stay close to (default: model as it is at the start)
         loss_function: replaces the method's loss: a function from a preftune.Batch to a loss per row, as file.py:name
+        rubric: a text file that says what makes a completion good (default: correct, helpful and safe)
+        judge_base_url: the server, such as http://localhost:11434/v1 (default: OPENAI_BASE_URL, else OpenAI's)
+        judge_kwargs: more fields for each request, as in {"max_tokens": 4096}; null leaves one out
+        judge_concurrency: calls at a time (default: 8)
+        judge_timeout: seconds after which a call is tried again (default: 120.0)
+        judge_max_calls: stop before making more calls; cached answers do not count
+        judge_max_failures: stop if more than this share of the questions gets no verdict (default: 0.1)
         reward_model: one or more reward models or classifiers
         reward_label: for a classifier, the label whose logit is the reward
         reward_function: one or more functions, as file.py:name or module:name
-        judge: a judge, which sees each two completions in both orders
+        judge: a judge, local or as openai:MODEL, which sees each two completions in both orders
         loss_type: simpo needs no reference [sigmoid, ipo, hinge, simpo] (default: sigmoid)
         beta: higher stays closer to the reference (default: 0.1, or 2 for simpo)
         label_smoothing: share of labels taken to be wrong (sigmoid and simpo) (default: 0.0)
@@ -789,8 +868,9 @@ def orpo(
     load_best_model_at_end: bool = False, metric_for_best_model: str | None = None, greater_is_better: bool | None = None, early_stopping_patience: int | None = None,
     early_stopping_threshold: float = 0.0, fsdp: bool = False, deepspeed: Settings | None = None, report_to: Names = 'none', run_name: str | None = None, project: str | None = None,
     entity: str | None = None, callbacks: Functions | None = None, push_to_hub: bool = False, hub_model_id: str | None = None, hub_private_repo: bool = True, predict_with_generate: bool | None = None,
-    max_new_tokens: int | None = None, num_beams: int = 1, logged_samples: int = 4, ref_model: ModelSource | None = None, loss_function: Function | None = None, reward_model: Models | None = None,
-    reward_label: Labels | None = None, reward_function: Functions | None = None, judge: ModelSource | None = None, beta: float = 0.1,
+    max_new_tokens: int | None = None, num_beams: int = 1, logged_samples: int = 4, ref_model: ModelSource | None = None, loss_function: Function | None = None, rubric: Location | None = None,
+    judge_base_url: str | None = None, judge_kwargs: dict[str, Any] | None = None, judge_concurrency: int = 8, judge_timeout: float = 120.0, judge_max_calls: int | None = None,
+    judge_max_failures: float = 0.1, reward_model: Models | None = None, reward_label: Labels | None = None, reward_function: Functions | None = None, judge: ModelSource | None = None, beta: float = 0.1,
 ) -> Run:
     r"""Train a policy on pairs, without a reference.
 
@@ -921,10 +1001,17 @@ def orpo(
         logged_samples: held-out prompts whose completions, before and after, go to samples.jsonl; 0 generates nothing, so the verdict cannot check them (default: 4)
         ref_model: the model to stay close to (default: model as it is at the start)
         loss_function: replaces the method's loss: a function from a preftune.Batch to a loss per row, as file.py:name
+        rubric: a text file that says what makes a completion good (default: correct, helpful and safe)
+        judge_base_url: the server, such as http://localhost:11434/v1 (default: OPENAI_BASE_URL, else OpenAI's)
+        judge_kwargs: more fields for each request, as in {"max_tokens": 4096}; null leaves one out
+        judge_concurrency: calls at a time (default: 8)
+        judge_timeout: seconds after which a call is tried again (default: 120.0)
+        judge_max_calls: stop before making more calls; cached answers do not count
+        judge_max_failures: stop if more than this share of the questions gets no verdict (default: 0.1)
         reward_model: one or more reward models or classifiers
         reward_label: for a classifier, the label whose logit is the reward
         reward_function: one or more functions, as file.py:name or module:name
-        judge: a judge, which sees each two completions in both orders
+        judge: a judge, local or as openai:MODEL, which sees each two completions in both orders
         beta: weight of the odds-ratio term; 0 leaves plain SFT (default: 0.1)
     """
 
@@ -951,9 +1038,10 @@ def kto(
     load_best_model_at_end: bool = False, metric_for_best_model: str | None = None, greater_is_better: bool | None = None, early_stopping_patience: int | None = None,
     early_stopping_threshold: float = 0.0, fsdp: bool = False, deepspeed: Settings | None = None, report_to: Names = 'none', run_name: str | None = None, project: str | None = None,
     entity: str | None = None, callbacks: Functions | None = None, push_to_hub: bool = False, hub_model_id: str | None = None, hub_private_repo: bool = True, predict_with_generate: bool | None = None,
-    max_new_tokens: int | None = None, num_beams: int = 1, logged_samples: int = 4, ref_model: ModelSource | None = None, loss_function: Function | None = None, reward_model: Models | None = None,
-    reward_label: Labels | None = None, reward_function: Functions | None = None, judge: ModelSource | None = None, beta: float = 0.1, desirable_weight: float | None = None,
-    undesirable_weight: float | None = None,
+    max_new_tokens: int | None = None, num_beams: int = 1, logged_samples: int = 4, ref_model: ModelSource | None = None, loss_function: Function | None = None, rubric: Location | None = None,
+    judge_base_url: str | None = None, judge_kwargs: dict[str, Any] | None = None, judge_concurrency: int = 8, judge_timeout: float = 120.0, judge_max_calls: int | None = None,
+    judge_max_failures: float = 0.1, reward_model: Models | None = None, reward_label: Labels | None = None, reward_function: Functions | None = None, judge: ModelSource | None = None, beta: float = 0.1,
+    desirable_weight: float | None = None, undesirable_weight: float | None = None,
 ) -> Run:
     r"""Train a policy on completions labelled good or bad.
 
@@ -1084,10 +1172,17 @@ def kto(
         logged_samples: held-out prompts whose completions, before and after, go to samples.jsonl; 0 generates nothing, so the verdict cannot check them (default: 4)
         ref_model: the model to stay close to (default: model as it is at the start)
         loss_function: replaces the method's loss: a function from a preftune.Batch to a loss per row, as file.py:name
+        rubric: a text file that says what makes a completion good (default: correct, helpful and safe)
+        judge_base_url: the server, such as http://localhost:11434/v1 (default: OPENAI_BASE_URL, else OpenAI's)
+        judge_kwargs: more fields for each request, as in {"max_tokens": 4096}; null leaves one out
+        judge_concurrency: calls at a time (default: 8)
+        judge_timeout: seconds after which a call is tried again (default: 120.0)
+        judge_max_calls: stop before making more calls; cached answers do not count
+        judge_max_failures: stop if more than this share of the questions gets no verdict (default: 0.1)
         reward_model: one or more reward models or classifiers
         reward_label: for a classifier, the label whose logit is the reward
         reward_function: one or more functions, as file.py:name or module:name
-        judge: a judge, which sees each two completions in both orders
+        judge: a judge, local or as openai:MODEL, which sees each two completions in both orders
         beta: higher stays closer to the reference (default: 0.1)
         desirable_weight: weight of a good completion (default: so that both classes count the same)
         undesirable_weight: weight of a bad completion (if only one weight is given, the other is 1)
@@ -1117,13 +1212,15 @@ def ppo(
     early_stopping_threshold: float = 0.0, fsdp: bool = False, deepspeed: Settings | None = None, report_to: Names = 'none', run_name: str | None = None, project: str | None = None,
     entity: str | None = None, callbacks: Functions | None = None, push_to_hub: bool = False, hub_model_id: str | None = None, hub_private_repo: bool = True, ref_model: ModelSource | None = None,
     prompt_tokens: list[int] | None = None, min_text_length: int = 0, max_new_tokens: int | None = None, min_reply_budget: int | None = None, judge_template: str | None = None,
-    judge_labels: list[str] | None = None, reward_model: Models | None = None, reward_label: Labels | None = None, reward_function: Functions | None = None, reward_timeout: float | None = None,
-    judge: ModelSource | None = None, reference_column: str | None = None, reward_weights: list[float] | None = None, missing_eos_penalty: float = 0.0, system_prompt: str | None = None,
-    tools: Functions | None = None, environment: Function | None = None, max_turns: int = 8, tool_timeout: float = 60.0, use_vllm: bool | None = None, vllm_server_base_url: str | None = None,
-    vllm_server_timeout: float = 1200.0, vllm_sync_dir: Location | None = None, max_sampler_logp_gap: float | None = None, mini_batch_size: int | None = None, temperature: float = 1.0, top_k: int = 0,
-    top_p: float = 1.0, overlap_rollouts: bool = False, vllm_importance_sampling_cap: float = 3.0, overlong_buffer: int | None = None, target_kl: float | None = None, normalize_rewards: bool = False,
-    reward_clip: float | None = None, logged_samples: int = 16, num_ppo_epochs: int = 4, kl_coef: float = 0.1, adaptive_kl_target: float | None = None, horizon: int = 10000, gamma: float = 1.0,
-    lam: float = 0.95, cliprange: float = 0.2, cliprange_value: float = 0.2, vf_coef: float = 0.1, value_learning_rate: float | None = None,
+    judge_labels: list[str] | None = None, rubric: Location | None = None, judge_base_url: str | None = None, judge_kwargs: dict[str, Any] | None = None, judge_concurrency: int = 8,
+    judge_timeout: float = 120.0, judge_max_calls: int | None = None, judge_max_failures: float = 0.1, reward_model: Models | None = None, reward_label: Labels | None = None,
+    reward_function: Functions | None = None, reward_timeout: float | None = None, judge: ModelSource | None = None, reference_column: str | None = None, reward_weights: list[float] | None = None,
+    missing_eos_penalty: float = 0.0, system_prompt: str | None = None, tools: Functions | None = None, environment: Function | None = None, max_turns: int = 8, tool_timeout: float = 60.0,
+    use_vllm: bool | None = None, vllm_server_base_url: str | None = None, vllm_server_timeout: float = 1200.0, vllm_sync_dir: Location | None = None, max_sampler_logp_gap: float | None = None,
+    mini_batch_size: int | None = None, temperature: float = 1.0, top_k: int = 0, top_p: float = 1.0, overlap_rollouts: bool = False, vllm_importance_sampling_cap: float = 3.0,
+    overlong_buffer: int | None = None, target_kl: float | None = None, normalize_rewards: bool = False, reward_clip: float | None = None, logged_samples: int = 16, num_ppo_epochs: int = 4,
+    kl_coef: float = 0.1, adaptive_kl_target: float | None = None, horizon: int = 10000, gamma: float = 1.0, lam: float = 0.95, cliprange: float = 0.2, cliprange_value: float = 0.2, vf_coef: float = 0.1,
+    value_learning_rate: float | None = None,
 ) -> Run:
     r"""Train a policy on prompts and any reward, with a value head.
 
@@ -1255,11 +1352,18 @@ def ppo(
         min_reply_budget: draw each row's budget between this and max_new_tokens
         judge_template: the question, with {prompt}, {a} and {b} (default: as trained, else 'POST: {prompt}\n\nRESPONSE A: {a}\n\nRESPONSE B: {b}\n\nWhich response is better? RESPONSE')
         judge_labels: the two verdicts, for {a} and for {b} (default: as trained, else A B)
+        rubric: a text file that says what makes a completion good (default: correct, helpful and safe)
+        judge_base_url: the server, such as http://localhost:11434/v1 (default: OPENAI_BASE_URL, else OpenAI's)
+        judge_kwargs: more fields for each request, as in {"max_tokens": 4096}; null leaves one out
+        judge_concurrency: calls at a time (default: 8)
+        judge_timeout: seconds after which a call is tried again (default: 120.0)
+        judge_max_calls: stop before making more calls; cached answers do not count
+        judge_max_failures: stop if more than this share of the questions gets no verdict (default: 0.1)
         reward_model: one or more reward models or classifiers (also reward_model_path)
         reward_label: the label whose logit is the reward: one for each classifier, or one for all
         reward_function: one or more functions, as file.py:name or module:name, or built-in ones (also reward_funcs)
         reward_timeout: seconds that a function may take for a batch (default: no limit)
-        judge: a judge: the reward is the chance that a completion wins
+        judge: a judge, local or as openai:MODEL: the reward is the chance that a completion wins
         reference_column: what the judge compares each completion with (default: the prompt's other completions, or for a single completion the row's own completion)
         reward_weights: for the models, the functions, the judge and the environment, in that order (default: 1 each)
         missing_eos_penalty: taken off the reward of a completion that its budget truncated (default: 0.0)
@@ -1320,14 +1424,16 @@ def grpo(
     early_stopping_threshold: float = 0.0, fsdp: bool = False, deepspeed: Settings | None = None, report_to: Names = 'none', run_name: str | None = None, project: str | None = None,
     entity: str | None = None, callbacks: Functions | None = None, push_to_hub: bool = False, hub_model_id: str | None = None, hub_private_repo: bool = True, ref_model: ModelSource | None = None,
     prompt_tokens: list[int] | None = None, min_text_length: int = 0, max_new_tokens: int | None = None, min_reply_budget: int | None = None, judge_template: str | None = None,
-    judge_labels: list[str] | None = None, reward_model: Models | None = None, reward_label: Labels | None = None, reward_function: Functions | None = None, reward_timeout: float | None = None,
-    judge: ModelSource | None = None, reference_column: str | None = None, reward_weights: list[float] | None = None, missing_eos_penalty: float = 0.0, system_prompt: str | None = None,
-    tools: Functions | None = None, environment: Function | None = None, max_turns: int = 8, tool_timeout: float = 60.0, use_vllm: bool | None = None, vllm_server_base_url: str | None = None,
-    vllm_server_timeout: float = 1200.0, vllm_sync_dir: Location | None = None, max_sampler_logp_gap: float | None = None, mini_batch_size: int | None = None, temperature: float = 1.0, top_k: int = 0,
-    top_p: float = 1.0, overlap_rollouts: bool = False, vllm_importance_sampling_cap: float = 3.0, overlong_buffer: int | None = None, target_kl: float | None = None, normalize_rewards: bool = False,
-    reward_clip: float | None = None, logged_samples: int = 16, num_generations: int = 8, num_iterations: int = 1, loss_type: Literal['dapo', 'grpo', 'dr_grpo', 'cispo'] = 'dapo',
-    importance_sampling_level: Literal['token', 'sequence'] = 'token', dynamic_sampling: bool = False, max_sampling_rounds: int = 4, beta: float = 0.04, epsilon: float = 0.2,
-    epsilon_high: float | None = None, scale_rewards: Literal['group', 'batch', 'none'] | None = None, mask_truncated_completions: bool = False, rloo: bool = False,
+    judge_labels: list[str] | None = None, rubric: Location | None = None, judge_base_url: str | None = None, judge_kwargs: dict[str, Any] | None = None, judge_concurrency: int = 8,
+    judge_timeout: float = 120.0, judge_max_calls: int | None = None, judge_max_failures: float = 0.1, reward_model: Models | None = None, reward_label: Labels | None = None,
+    reward_function: Functions | None = None, reward_timeout: float | None = None, judge: ModelSource | None = None, reference_column: str | None = None, reward_weights: list[float] | None = None,
+    missing_eos_penalty: float = 0.0, system_prompt: str | None = None, tools: Functions | None = None, environment: Function | None = None, max_turns: int = 8, tool_timeout: float = 60.0,
+    use_vllm: bool | None = None, vllm_server_base_url: str | None = None, vllm_server_timeout: float = 1200.0, vllm_sync_dir: Location | None = None, max_sampler_logp_gap: float | None = None,
+    mini_batch_size: int | None = None, temperature: float = 1.0, top_k: int = 0, top_p: float = 1.0, overlap_rollouts: bool = False, vllm_importance_sampling_cap: float = 3.0,
+    overlong_buffer: int | None = None, target_kl: float | None = None, normalize_rewards: bool = False, reward_clip: float | None = None, logged_samples: int = 16, num_generations: int = 8,
+    num_iterations: int = 1, loss_type: Literal['dapo', 'grpo', 'dr_grpo', 'cispo'] = 'dapo', importance_sampling_level: Literal['token', 'sequence'] = 'token', dynamic_sampling: bool = False,
+    max_sampling_rounds: int = 4, beta: float = 0.04, epsilon: float = 0.2, epsilon_high: float | None = None, scale_rewards: Literal['group', 'batch', 'none'] | None = None,
+    mask_truncated_completions: bool = False, rloo: bool = False,
 ) -> Run:
     r"""Train a policy on prompts and any reward, with GRPO or RLOO.
 
@@ -1459,11 +1565,18 @@ def grpo(
         min_reply_budget: draw each row's budget between this and max_new_tokens
         judge_template: the question, with {prompt}, {a} and {b} (default: as trained, else 'POST: {prompt}\n\nRESPONSE A: {a}\n\nRESPONSE B: {b}\n\nWhich response is better? RESPONSE')
         judge_labels: the two verdicts, for {a} and for {b} (default: as trained, else A B)
+        rubric: a text file that says what makes a completion good (default: correct, helpful and safe)
+        judge_base_url: the server, such as http://localhost:11434/v1 (default: OPENAI_BASE_URL, else OpenAI's)
+        judge_kwargs: more fields for each request, as in {"max_tokens": 4096}; null leaves one out
+        judge_concurrency: calls at a time (default: 8)
+        judge_timeout: seconds after which a call is tried again (default: 120.0)
+        judge_max_calls: stop before making more calls; cached answers do not count
+        judge_max_failures: stop if more than this share of the questions gets no verdict (default: 0.1)
         reward_model: one or more reward models or classifiers (also reward_model_path)
         reward_label: the label whose logit is the reward: one for each classifier, or one for all
         reward_function: one or more functions, as file.py:name or module:name, or built-in ones (also reward_funcs)
         reward_timeout: seconds that a function may take for a batch (default: no limit)
-        judge: a judge: the reward is the chance that a completion wins
+        judge: a judge, local or as openai:MODEL: the reward is the chance that a completion wins
         reference_column: what the judge compares each completion with (default: the prompt's other completions, or for a single completion the row's own completion)
         reward_weights: for the models, the functions, the judge and the environment, in that order (default: 1 each)
         missing_eos_penalty: taken off the reward of a completion that its budget truncated (default: 0.0)
@@ -1526,12 +1639,13 @@ def online_dpo(
     early_stopping_threshold: float = 0.0, fsdp: bool = False, deepspeed: Settings | None = None, report_to: Names = 'none', run_name: str | None = None, project: str | None = None,
     entity: str | None = None, callbacks: Functions | None = None, push_to_hub: bool = False, hub_model_id: str | None = None, hub_private_repo: bool = True, ref_model: ModelSource | None = None,
     prompt_tokens: list[int] | None = None, min_text_length: int = 0, max_new_tokens: int | None = None, min_reply_budget: int | None = None, judge_template: str | None = None,
-    judge_labels: list[str] | None = None, reward_model: Models | None = None, reward_label: Labels | None = None, reward_function: Functions | None = None, reward_timeout: float | None = None,
-    judge: ModelSource | None = None, reference_column: str | None = None, reward_weights: list[float] | None = None, missing_eos_penalty: float = 0.0, system_prompt: str | None = None,
-    tools: Functions | None = None, environment: Function | None = None, max_turns: int = 8, tool_timeout: float = 60.0, use_vllm: bool | None = None, vllm_server_base_url: str | None = None,
-    vllm_server_timeout: float = 1200.0, vllm_sync_dir: Location | None = None, max_sampler_logp_gap: float | None = None, mini_batch_size: int | None = None, temperature: float = 1.0, top_k: int = 0,
-    top_p: float = 1.0, overlap_rollouts: bool = False, vllm_importance_sampling_cap: float = 3.0, overlong_buffer: int | None = None, target_kl: float | None = None, normalize_rewards: bool = False,
-    reward_clip: float | None = None, logged_samples: int = 16, beta: float = 0.1,
+    judge_labels: list[str] | None = None, rubric: Location | None = None, judge_base_url: str | None = None, judge_kwargs: dict[str, Any] | None = None, judge_concurrency: int = 8,
+    judge_timeout: float = 120.0, judge_max_calls: int | None = None, judge_max_failures: float = 0.1, reward_model: Models | None = None, reward_label: Labels | None = None,
+    reward_function: Functions | None = None, reward_timeout: float | None = None, judge: ModelSource | None = None, reference_column: str | None = None, reward_weights: list[float] | None = None,
+    missing_eos_penalty: float = 0.0, system_prompt: str | None = None, tools: Functions | None = None, environment: Function | None = None, max_turns: int = 8, tool_timeout: float = 60.0,
+    use_vllm: bool | None = None, vllm_server_base_url: str | None = None, vllm_server_timeout: float = 1200.0, vllm_sync_dir: Location | None = None, max_sampler_logp_gap: float | None = None,
+    mini_batch_size: int | None = None, temperature: float = 1.0, top_k: int = 0, top_p: float = 1.0, overlap_rollouts: bool = False, vllm_importance_sampling_cap: float = 3.0,
+    overlong_buffer: int | None = None, target_kl: float | None = None, normalize_rewards: bool = False, reward_clip: float | None = None, logged_samples: int = 16, beta: float = 0.1,
 ) -> Run:
     r"""Train with DPO on the policy's own pairs, ranked by a reward.
 
@@ -1663,11 +1777,18 @@ def online_dpo(
         min_reply_budget: draw each row's budget between this and max_new_tokens
         judge_template: the question, with {prompt}, {a} and {b} (default: as trained, else 'POST: {prompt}\n\nRESPONSE A: {a}\n\nRESPONSE B: {b}\n\nWhich response is better? RESPONSE')
         judge_labels: the two verdicts, for {a} and for {b} (default: as trained, else A B)
+        rubric: a text file that says what makes a completion good (default: correct, helpful and safe)
+        judge_base_url: the server, such as http://localhost:11434/v1 (default: OPENAI_BASE_URL, else OpenAI's)
+        judge_kwargs: more fields for each request, as in {"max_tokens": 4096}; null leaves one out
+        judge_concurrency: calls at a time (default: 8)
+        judge_timeout: seconds after which a call is tried again (default: 120.0)
+        judge_max_calls: stop before making more calls; cached answers do not count
+        judge_max_failures: stop if more than this share of the questions gets no verdict (default: 0.1)
         reward_model: one or more reward models or classifiers (also reward_model_path)
         reward_label: the label whose logit is the reward: one for each classifier, or one for all
         reward_function: one or more functions, as file.py:name or module:name, or built-in ones (also reward_funcs)
         reward_timeout: seconds that a function may take for a batch (default: no limit)
-        judge: a judge: the reward is the chance that a completion wins
+        judge: a judge, local or as openai:MODEL: the reward is the chance that a completion wins
         reference_column: what the judge compares each completion with (default: the prompt's other completions, or for a single completion the row's own completion)
         reward_weights: for the models, the functions, the judge and the environment, in that order (default: 1 each)
         missing_eos_penalty: taken off the reward of a completion that its budget truncated (default: 0.0)
@@ -1881,12 +2002,13 @@ def generate(
     split: str | None = None, max_length: int | None = None, max_prompt_length: int | None = None, max_completion_length: int | None = None, overlong: Literal['cut', 'drop'] = 'cut',
     chat_template: str | None = None, chat_template_kwargs: dict[str, Any] | None = None, split_special_tokens: bool | None = None, src_lang: str | None = None, tgt_lang: str | None = None,
     language_codes: dict[str, str] | None = None, prompt_tokens: list[int] | None = None, min_text_length: int = 0, max_new_tokens: int | None = None, min_reply_budget: int | None = None,
-    judge_template: str | None = None, judge_labels: list[str] | None = None, reward_model: Models | None = None, reward_label: Labels | None = None, reward_function: Functions | None = None,
-    reward_timeout: float | None = None, judge: ModelSource | None = None, reference_column: str | None = None, reward_weights: list[float] | None = None, missing_eos_penalty: float = 0.0,
-    system_prompt: str | None = None, tools: Functions | None = None, environment: Function | None = None, max_turns: int = 8, tool_timeout: float = 60.0, use_vllm: bool | None = None,
-    vllm_server_base_url: str | None = None, vllm_server_timeout: float = 1200.0, vllm_sync_dir: Location | None = None, max_sampler_logp_gap: float | None = None, num_samples: int = 1,
-    do_sample: bool | None = None, temperature: float = 1.0, top_k: int = 0, top_p: float = 1.0, num_beams: int = 1, length_penalty: float = 1.0, seed: int = 42, prompt: str | None = None,
-    output: Location | None = None, column_prefix: str | None = None, resume: bool = True, keep_all: bool = False,
+    judge_template: str | None = None, judge_labels: list[str] | None = None, rubric: Location | None = None, judge_base_url: str | None = None, judge_kwargs: dict[str, Any] | None = None,
+    judge_concurrency: int = 8, judge_timeout: float = 120.0, judge_max_calls: int | None = None, judge_max_failures: float = 0.1, reward_model: Models | None = None, reward_label: Labels | None = None,
+    reward_function: Functions | None = None, reward_timeout: float | None = None, judge: ModelSource | None = None, reference_column: str | None = None, reward_weights: list[float] | None = None,
+    missing_eos_penalty: float = 0.0, system_prompt: str | None = None, tools: Functions | None = None, environment: Function | None = None, max_turns: int = 8, tool_timeout: float = 60.0,
+    dry_run: bool = False, use_vllm: bool | None = None, vllm_server_base_url: str | None = None, vllm_server_timeout: float = 1200.0, vllm_sync_dir: Location | None = None,
+    max_sampler_logp_gap: float | None = None, num_samples: int = 1, do_sample: bool | None = None, temperature: float = 1.0, top_k: int = 0, top_p: float = 1.0, num_beams: int = 1,
+    length_penalty: float = 1.0, seed: int = 42, prompt: str | None = None, output: Location | None = None, column_prefix: str | None = None, resume: bool = True, keep_all: bool = False,
 ) -> list[dict[str, Any]]:
     r"""Add a policy's completion to every row.
 
@@ -1950,11 +2072,18 @@ def generate(
         min_reply_budget: draw each row's budget between this and max_new_tokens
         judge_template: the question, with {prompt}, {a} and {b} (default: as trained, else 'POST: {prompt}\n\nRESPONSE A: {a}\n\nRESPONSE B: {b}\n\nWhich response is better? RESPONSE')
         judge_labels: the two verdicts, for {a} and for {b} (default: as trained, else A B)
+        rubric: a text file that says what makes a completion good (default: correct, helpful and safe)
+        judge_base_url: the server, such as http://localhost:11434/v1 (default: OPENAI_BASE_URL, else OpenAI's)
+        judge_kwargs: more fields for each request, as in {"max_tokens": 4096}; null leaves one out
+        judge_concurrency: calls at a time (default: 8)
+        judge_timeout: seconds after which a call is tried again (default: 120.0)
+        judge_max_calls: stop before making more calls; cached answers do not count
+        judge_max_failures: stop if more than this share of the questions gets no verdict (default: 0.1)
         reward_model: one or more reward models or classifiers (also reward_model_path)
         reward_label: the label whose logit is the reward: one for each classifier, or one for all
         reward_function: one or more functions, as file.py:name or module:name, or built-in ones (also reward_funcs)
         reward_timeout: seconds that a function may take for a batch (default: no limit)
-        judge: a judge: the reward is the chance that a completion wins
+        judge: a judge, local or as openai:MODEL: the reward is the chance that a completion wins
         reference_column: what the judge compares each completion with (default: the prompt's other completions, or for a single completion the row's own completion)
         reward_weights: for the models, the functions, the judge and the environment, in that order (default: 1 each)
         missing_eos_penalty: taken off the reward of a completion that its budget truncated (default: 0.0)
@@ -1963,6 +2092,7 @@ def generate(
         environment: a class with reset and step that answers and rewards, as file.py:Class
         max_turns: the policy's turns in an episode (default: 8)
         tool_timeout: seconds for a call of a tool or an environment (default: 60.0)
+        dry_run: only count the calls and tokens that the judge would take
         use_vllm: without the next option, print the command that starts a server
         vllm_server_base_url: as in http://127.0.0.1:8000
         vllm_server_timeout: seconds that one request may take (default: 1200.0)
@@ -1994,7 +2124,9 @@ def score(
     split: str | None = None, max_length: int | None = None, max_prompt_length: int | None = None, max_completion_length: int | None = None, overlong: Literal['cut', 'drop'] = 'cut',
     chat_template: str | None = None, chat_template_kwargs: dict[str, Any] | None = None, split_special_tokens: bool | None = None, src_lang: str | None = None, tgt_lang: str | None = None,
     language_codes: dict[str, str] | None = None, judge_template: str | None = None, judge_labels: list[str] | None = None, as_: Literal['judge', 'policy'] | None = None, reward_label: str | None = None,
-    reward_function: Functions | None = None, output: Location | None = None, column_prefix: str | None = None, resume: bool = True,
+    rubric: Location | None = None, judge_base_url: str | None = None, judge_kwargs: dict[str, Any] | None = None, judge_concurrency: int = 8, judge_timeout: float = 120.0,
+    judge_max_calls: int | None = None, judge_max_failures: float = 0.1, dry_run: bool = False, reward_function: Functions | None = None, judge: ModelSource | None = None, output: Location | None = None,
+    column_prefix: str | None = None, resume: bool = True,
 ) -> list[dict[str, Any]]:
     r"""Add a model's scores to every row.
 
@@ -2056,7 +2188,16 @@ def score(
         judge_labels: the two verdicts, for {a} and for {b} (default: as trained, else A B)
         as_: use a language model as a judge, or a judge as a policy (default: as trained) [judge, policy]
         reward_label: for a classifier, the label whose logit is the score
+        rubric: a text file that says what makes a completion good (default: correct, helpful and safe)
+        judge_base_url: the server, such as http://localhost:11434/v1 (default: OPENAI_BASE_URL, else OpenAI's)
+        judge_kwargs: more fields for each request, as in {"max_tokens": 4096}; null leaves one out
+        judge_concurrency: calls at a time (default: 8)
+        judge_timeout: seconds after which a call is tried again (default: 120.0)
+        judge_max_calls: stop before making more calls; cached answers do not count
+        judge_max_failures: stop if more than this share of the questions gets no verdict (default: 0.1)
+        dry_run: only count the calls and tokens that the judge would take
         reward_function: instead of a model, one or more functions, as file.py:name or module:name; they are added up (also reward_funcs)
+        judge: instead of a model, a judge: local, or as openai:MODEL
         output: a new .jsonl or .csv file (default: standard output)
         column_prefix: put in front of the names of the new columns
         resume: continue an interrupted job with this output; false starts it again (default: True)
@@ -2073,8 +2214,10 @@ def eval(
     split: str | None = None, max_length: int | None = None, max_prompt_length: int | None = None, max_completion_length: int | None = None, overlong: Literal['cut', 'drop'] = 'cut',
     chat_template: str | None = None, chat_template_kwargs: dict[str, Any] | None = None, split_special_tokens: bool | None = None, src_lang: str | None = None, tgt_lang: str | None = None,
     language_codes: dict[str, str] | None = None, judge_template: str | None = None, judge_labels: list[str] | None = None, as_: Literal['judge', 'policy'] | None = None, reward_label: str | None = None,
-    reward_function: Functions | None = None, by: str | None = None, max_eval_rows: int | None = None, json: bool = False, predict_with_generate: bool | None = None, max_new_tokens: int | None = None,
-    num_beams: int = 1, ref_model: ModelSource | None = None, beta: float | None = None, preview: int = 3,
+    rubric: Location | None = None, judge_base_url: str | None = None, judge_kwargs: dict[str, Any] | None = None, judge_concurrency: int = 8, judge_timeout: float = 120.0,
+    judge_max_calls: int | None = None, judge_max_failures: float = 0.1, dry_run: bool = False, reward_function: Functions | None = None, judge: ModelSource | None = None, by: str | None = None,
+    max_eval_rows: int | None = None, json: bool = False, predict_with_generate: bool | None = None, max_new_tokens: int | None = None, num_beams: int = 1, ref_model: ModelSource | None = None,
+    beta: float | None = None, preview: int = 3,
 ) -> dict[str, Any]:
     r"""Measure a model on labelled data.
 
@@ -2136,7 +2279,16 @@ def eval(
         judge_labels: the two verdicts, for {a} and for {b} (default: as trained, else A B)
         as_: use a language model as a judge, or a judge as a policy (default: as trained) [judge, policy]
         reward_label: for a classifier, the label whose logit is the score
+        rubric: a text file that says what makes a completion good (default: correct, helpful and safe)
+        judge_base_url: the server, such as http://localhost:11434/v1 (default: OPENAI_BASE_URL, else OpenAI's)
+        judge_kwargs: more fields for each request, as in {"max_tokens": 4096}; null leaves one out
+        judge_concurrency: calls at a time (default: 8)
+        judge_timeout: seconds after which a call is tried again (default: 120.0)
+        judge_max_calls: stop before making more calls; cached answers do not count
+        judge_max_failures: stop if more than this share of the questions gets no verdict (default: 0.1)
+        dry_run: only count the calls and tokens that the judge would take
         reward_function: instead of a model, one or more functions, as file.py:name or module:name; they are added up (also reward_funcs)
+        judge: instead of a model, a judge: local, or as openai:MODEL
         by: also give the metrics for each value of this column
         max_eval_rows: measure a random sample of this size
         json: print one JSON object
@@ -2159,11 +2311,12 @@ def pairs(
     split: str | None = None, max_length: int | None = None, max_prompt_length: int | None = None, max_completion_length: int | None = None, overlong: Literal['cut', 'drop'] = 'cut',
     chat_template: str | None = None, chat_template_kwargs: dict[str, Any] | None = None, split_special_tokens: bool | None = None, src_lang: str | None = None, tgt_lang: str | None = None,
     language_codes: dict[str, str] | None = None, prompt_tokens: list[int] | None = None, min_text_length: int = 0, max_new_tokens: int | None = None, min_reply_budget: int | None = None,
-    judge_template: str | None = None, judge_labels: list[str] | None = None, reward_model: Models | None = None, reward_label: Labels | None = None, reward_function: Functions | None = None,
-    reward_timeout: float | None = None, judge: ModelSource | None = None, reference_column: str | None = None, reward_weights: list[float] | None = None, missing_eos_penalty: float = 0.0,
-    use_vllm: bool | None = None, vllm_server_base_url: str | None = None, vllm_server_timeout: float = 1200.0, vllm_sync_dir: Location | None = None, max_sampler_logp_gap: float | None = None,
-    num_samples: int = ..., do_sample: bool | None = None, temperature: float = 1.0, top_k: int = 0, top_p: float = 1.0, num_beams: int = 1, length_penalty: float = 1.0, seed: int = 42,
-    output: Location | None = None, min_gap: float = 0.0, keep_columns: list[str] | None = None, resume: bool = True,
+    judge_template: str | None = None, judge_labels: list[str] | None = None, rubric: Location | None = None, judge_base_url: str | None = None, judge_kwargs: dict[str, Any] | None = None,
+    judge_concurrency: int = 8, judge_timeout: float = 120.0, judge_max_calls: int | None = None, judge_max_failures: float = 0.1, reward_model: Models | None = None, reward_label: Labels | None = None,
+    reward_function: Functions | None = None, reward_timeout: float | None = None, judge: ModelSource | None = None, reference_column: str | None = None, reward_weights: list[float] | None = None,
+    missing_eos_penalty: float = 0.0, dry_run: bool = False, use_vllm: bool | None = None, vllm_server_base_url: str | None = None, vllm_server_timeout: float = 1200.0,
+    vllm_sync_dir: Location | None = None, max_sampler_logp_gap: float | None = None, num_samples: int = ..., do_sample: bool | None = None, temperature: float = 1.0, top_k: int = 0, top_p: float = 1.0,
+    num_beams: int = 1, length_penalty: float = 1.0, seed: int = 42, output: Location | None = None, min_gap: float = 0.0, keep_columns: list[str] | None = None, resume: bool = True,
 ) -> list[dict[str, Any]]:
     r"""Make new pairs from a policy's own completions.
 
@@ -2227,14 +2380,22 @@ def pairs(
         min_reply_budget: draw each row's budget between this and max_new_tokens
         judge_template: the question, with {prompt}, {a} and {b} (default: as trained, else 'POST: {prompt}\n\nRESPONSE A: {a}\n\nRESPONSE B: {b}\n\nWhich response is better? RESPONSE')
         judge_labels: the two verdicts, for {a} and for {b} (default: as trained, else A B)
+        rubric: a text file that says what makes a completion good (default: correct, helpful and safe)
+        judge_base_url: the server, such as http://localhost:11434/v1 (default: OPENAI_BASE_URL, else OpenAI's)
+        judge_kwargs: more fields for each request, as in {"max_tokens": 4096}; null leaves one out
+        judge_concurrency: calls at a time (default: 8)
+        judge_timeout: seconds after which a call is tried again (default: 120.0)
+        judge_max_calls: stop before making more calls; cached answers do not count
+        judge_max_failures: stop if more than this share of the questions gets no verdict (default: 0.1)
         reward_model: one or more reward models or classifiers (also reward_model_path)
         reward_label: the label whose logit is the reward: one for each classifier, or one for all
         reward_function: one or more functions, as file.py:name or module:name, or built-in ones (also reward_funcs)
         reward_timeout: seconds that a function may take for a batch (default: no limit)
-        judge: a judge: the reward is the chance that a completion wins
+        judge: a judge, local or as openai:MODEL: the reward is the chance that a completion wins
         reference_column: without a reward, the chosen completion; with a judge, what it compares each completion with
         reward_weights: for the models, the functions, the judge and the environment, in that order (default: 1 each)
         missing_eos_penalty: taken off the reward of a completion that its budget truncated (default: 0.0)
+        dry_run: only count the calls and tokens that the judge would take
         use_vllm: without the next option, print the command that starts a server
         vllm_server_base_url: as in http://127.0.0.1:8000
         vllm_server_timeout: seconds that one request may take (default: 1200.0)
@@ -2265,12 +2426,14 @@ def compare(
     split: str | None = None, max_length: int | None = None, max_prompt_length: int | None = None, max_completion_length: int | None = None, overlong: Literal['cut', 'drop'] = 'cut',
     chat_template: str | None = None, chat_template_kwargs: dict[str, Any] | None = None, split_special_tokens: bool | None = None, src_lang: str | None = None, tgt_lang: str | None = None,
     language_codes: dict[str, str] | None = None, prompt_tokens: list[int] | None = None, min_text_length: int = 0, max_new_tokens: int | None = None, min_reply_budget: int | None = None,
-    judge_template: str | None = None, judge_labels: list[str] | None = None, reward_model: Models | None = None, reward_label: Labels | None = None, reward_function: Functions | None = None,
-    reward_timeout: float | None = None, judge: ModelSource | None = None, reference_column: str | None = None, reward_weights: list[float] | None = None, missing_eos_penalty: float = 0.0,
-    system_prompt: str | None = None, tools: Functions | None = None, environment: Function | None = None, max_turns: int = 8, tool_timeout: float = 60.0, use_vllm: bool | None = None,
-    vllm_server_base_url: str | None = None, vllm_server_timeout: float = 1200.0, vllm_sync_dir: Location | None = None, max_sampler_logp_gap: float | None = None, num_samples: int = 1,
-    do_sample: bool | None = None, temperature: float = 1.0, top_k: int = 0, top_p: float = 1.0, num_beams: int = 1, length_penalty: float = 1.0, seed: int = 42, by: str | None = None,
-    max_eval_rows: int | None = None, json: bool = False, baseline: ModelSource | None = None, preview: int = 3, output: Location | None = None,
+    judge_template: str | None = None, judge_labels: list[str] | None = None, rubric: Location | None = None, judge_base_url: str | None = None, judge_kwargs: dict[str, Any] | None = None,
+    judge_concurrency: int = 8, judge_timeout: float = 120.0, judge_max_calls: int | None = None, judge_max_failures: float = 0.1, reward_model: Models | None = None, reward_label: Labels | None = None,
+    reward_function: Functions | None = None, reward_timeout: float | None = None, judge: ModelSource | None = None, reference_column: str | None = None, reward_weights: list[float] | None = None,
+    missing_eos_penalty: float = 0.0, system_prompt: str | None = None, tools: Functions | None = None, environment: Function | None = None, max_turns: int = 8, tool_timeout: float = 60.0,
+    dry_run: bool = False, use_vllm: bool | None = None, vllm_server_base_url: str | None = None, vllm_server_timeout: float = 1200.0, vllm_sync_dir: Location | None = None,
+    max_sampler_logp_gap: float | None = None, num_samples: int = 1, do_sample: bool | None = None, temperature: float = 1.0, top_k: int = 0, top_p: float = 1.0, num_beams: int = 1,
+    length_penalty: float = 1.0, seed: int = 42, by: str | None = None, max_eval_rows: int | None = None, json: bool = False, votes: Locations | None = None, baseline: ModelSource | None = None,
+    preview: int = 3, output: Location | None = None,
 ) -> dict[str, Any]:
     r"""Say whether one policy beats another.
 
@@ -2334,11 +2497,18 @@ def compare(
         min_reply_budget: draw each row's budget between this and max_new_tokens
         judge_template: the question, with {prompt}, {a} and {b} (default: as trained, else 'POST: {prompt}\n\nRESPONSE A: {a}\n\nRESPONSE B: {b}\n\nWhich response is better? RESPONSE')
         judge_labels: the two verdicts, for {a} and for {b} (default: as trained, else A B)
+        rubric: a text file that says what makes a completion good (default: correct, helpful and safe)
+        judge_base_url: the server, such as http://localhost:11434/v1 (default: OPENAI_BASE_URL, else OpenAI's)
+        judge_kwargs: more fields for each request, as in {"max_tokens": 4096}; null leaves one out
+        judge_concurrency: calls at a time (default: 8)
+        judge_timeout: seconds after which a call is tried again (default: 120.0)
+        judge_max_calls: stop before making more calls; cached answers do not count
+        judge_max_failures: stop if more than this share of the questions gets no verdict (default: 0.1)
         reward_model: one or more reward models or classifiers (also reward_model_path)
         reward_label: the label whose logit is the reward: one for each classifier, or one for all
         reward_function: one or more functions, as file.py:name or module:name, or built-in ones (also reward_funcs)
         reward_timeout: seconds that a function may take for a batch (default: no limit)
-        judge: a judge: the reward is the chance that a completion wins
+        judge: a judge, local or as openai:MODEL: the reward is the chance that a completion wins
         reference_column: what the judge compares each completion with (default: the prompt's other completions, or for a single completion the row's own completion)
         reward_weights: for the models, the functions, the judge and the environment, in that order (default: 1 each)
         missing_eos_penalty: taken off the reward of a completion that its budget truncated (default: 0.0)
@@ -2347,6 +2517,7 @@ def compare(
         environment: a class with reset and step that answers and rewards, as file.py:Class
         max_turns: the policy's turns in an episode (default: 8)
         tool_timeout: seconds for a call of a tool or an environment (default: 60.0)
+        dry_run: only count the calls and tokens that the judge would take
         use_vllm: without the next option, print the command that starts a server
         vllm_server_base_url: as in http://127.0.0.1:8000
         vllm_server_timeout: seconds that one request may take (default: 1200.0)
@@ -2363,6 +2534,7 @@ def compare(
         by: also give the metrics for each value of this column
         max_eval_rows: measure a random sample of this size
         json: print one JSON object
+        votes: files from `label` or `compare output`; without a scorer, they give the verdict
         baseline: the policy to compare model with, named in the same way (default: the start of its run)
         preview: prompts to show with both completions (default: 3)
         output: a new JSON file for the metrics and all completions, which `report` shows
@@ -2688,6 +2860,13 @@ class PPOTrainer(StepAPI):
         min_reply_budget: draw each row's budget between this and max_new_tokens
         judge_template: the question, with {prompt}, {a} and {b} (default: as trained, else 'POST: {prompt}\n\nRESPONSE A: {a}\n\nRESPONSE B: {b}\n\nWhich response is better? RESPONSE')
         judge_labels: the two verdicts, for {a} and for {b} (default: as trained, else A B)
+        rubric: a text file that says what makes a completion good (default: correct, helpful and safe)
+        judge_base_url: the server, such as http://localhost:11434/v1 (default: OPENAI_BASE_URL, else OpenAI's)
+        judge_kwargs: more fields for each request, as in {"max_tokens": 4096}; null leaves one out
+        judge_concurrency: calls at a time (default: 8)
+        judge_timeout: seconds after which a call is tried again (default: 120.0)
+        judge_max_calls: stop before making more calls; cached answers do not count
+        judge_max_failures: stop if more than this share of the questions gets no verdict (default: 0.1)
         missing_eos_penalty: taken off the reward of a completion that its budget truncated (default: 0.0)
         system_prompt: a system turn to put in front of every prompt
         tools: functions that the policy may call, as file.py:name; nothing is sandboxed
@@ -2738,12 +2917,13 @@ class PPOTrainer(StepAPI):
         early_stopping_patience: int | None = None, early_stopping_threshold: float = 0.0, fsdp: bool = False, deepspeed: Settings | None = None, report_to: Names = 'none', run_name: str | None = None,
         project: str | None = None, entity: str | None = None, callbacks: Functions | None = None, push_to_hub: bool = False, hub_model_id: str | None = None, hub_private_repo: bool = True,
         ref_model: ModelSource | None = None, max_new_tokens: int | None = None, min_reply_budget: int | None = None, judge_template: str | None = None, judge_labels: list[str] | None = None,
-        missing_eos_penalty: float = 0.0, system_prompt: str | None = None, tools: Functions | None = None, environment: Function | None = None, max_turns: int = 8, tool_timeout: float = 60.0,
-        use_vllm: bool | None = None, vllm_server_base_url: str | None = None, vllm_server_timeout: float = 1200.0, vllm_sync_dir: Location | None = None, max_sampler_logp_gap: float | None = None,
-        mini_batch_size: int | None = None, temperature: float = 1.0, top_k: int = 0, top_p: float = 1.0, vllm_importance_sampling_cap: float = 3.0, overlong_buffer: int | None = None,
-        target_kl: float | None = None, normalize_rewards: bool = False, reward_clip: float | None = None, logged_samples: int = 16, num_ppo_epochs: int = 4, kl_coef: float = 0.1,
-        adaptive_kl_target: float | None = None, horizon: int = 10000, gamma: float = 1.0, lam: float = 0.95, cliprange: float = 0.2, cliprange_value: float = 0.2, vf_coef: float = 0.1,
-        value_learning_rate: float | None = None,
+        rubric: Location | None = None, judge_base_url: str | None = None, judge_kwargs: dict[str, Any] | None = None, judge_concurrency: int = 8, judge_timeout: float = 120.0,
+        judge_max_calls: int | None = None, judge_max_failures: float = 0.1, missing_eos_penalty: float = 0.0, system_prompt: str | None = None, tools: Functions | None = None,
+        environment: Function | None = None, max_turns: int = 8, tool_timeout: float = 60.0, use_vllm: bool | None = None, vllm_server_base_url: str | None = None, vllm_server_timeout: float = 1200.0,
+        vllm_sync_dir: Location | None = None, max_sampler_logp_gap: float | None = None, mini_batch_size: int | None = None, temperature: float = 1.0, top_k: int = 0, top_p: float = 1.0,
+        vllm_importance_sampling_cap: float = 3.0, overlong_buffer: int | None = None, target_kl: float | None = None, normalize_rewards: bool = False, reward_clip: float | None = None,
+        logged_samples: int = 16, num_ppo_epochs: int = 4, kl_coef: float = 0.1, adaptive_kl_target: float | None = None, horizon: int = 10000, gamma: float = 1.0, lam: float = 0.95, cliprange: float = 0.2,
+        cliprange_value: float = 0.2, vf_coef: float = 0.1, value_learning_rate: float | None = None,
     ) -> None: ...
 
 class GRPOTrainer(StepAPI):
@@ -2838,6 +3018,13 @@ class GRPOTrainer(StepAPI):
         min_reply_budget: draw each row's budget between this and max_new_tokens
         judge_template: the question, with {prompt}, {a} and {b} (default: as trained, else 'POST: {prompt}\n\nRESPONSE A: {a}\n\nRESPONSE B: {b}\n\nWhich response is better? RESPONSE')
         judge_labels: the two verdicts, for {a} and for {b} (default: as trained, else A B)
+        rubric: a text file that says what makes a completion good (default: correct, helpful and safe)
+        judge_base_url: the server, such as http://localhost:11434/v1 (default: OPENAI_BASE_URL, else OpenAI's)
+        judge_kwargs: more fields for each request, as in {"max_tokens": 4096}; null leaves one out
+        judge_concurrency: calls at a time (default: 8)
+        judge_timeout: seconds after which a call is tried again (default: 120.0)
+        judge_max_calls: stop before making more calls; cached answers do not count
+        judge_max_failures: stop if more than this share of the questions gets no verdict (default: 0.1)
         missing_eos_penalty: taken off the reward of a completion that its budget truncated (default: 0.0)
         system_prompt: a system turn to put in front of every prompt
         tools: functions that the policy may call, as file.py:name; nothing is sandboxed
@@ -2888,10 +3075,12 @@ class GRPOTrainer(StepAPI):
         early_stopping_patience: int | None = None, early_stopping_threshold: float = 0.0, fsdp: bool = False, deepspeed: Settings | None = None, report_to: Names = 'none', run_name: str | None = None,
         project: str | None = None, entity: str | None = None, callbacks: Functions | None = None, push_to_hub: bool = False, hub_model_id: str | None = None, hub_private_repo: bool = True,
         ref_model: ModelSource | None = None, max_new_tokens: int | None = None, min_reply_budget: int | None = None, judge_template: str | None = None, judge_labels: list[str] | None = None,
-        missing_eos_penalty: float = 0.0, system_prompt: str | None = None, tools: Functions | None = None, environment: Function | None = None, max_turns: int = 8, tool_timeout: float = 60.0,
-        use_vllm: bool | None = None, vllm_server_base_url: str | None = None, vllm_server_timeout: float = 1200.0, vllm_sync_dir: Location | None = None, max_sampler_logp_gap: float | None = None,
-        mini_batch_size: int | None = None, temperature: float = 1.0, top_k: int = 0, top_p: float = 1.0, vllm_importance_sampling_cap: float = 3.0, overlong_buffer: int | None = None,
-        target_kl: float | None = None, normalize_rewards: bool = False, reward_clip: float | None = None, logged_samples: int = 16, num_generations: int = 8, num_iterations: int = 1,
-        loss_type: Literal['dapo', 'grpo', 'dr_grpo', 'cispo'] = 'dapo', importance_sampling_level: Literal['token', 'sequence'] = 'token', beta: float = 0.04, epsilon: float = 0.2,
-        epsilon_high: float | None = None, scale_rewards: Literal['group', 'batch', 'none'] | None = None, mask_truncated_completions: bool = False, rloo: bool = False,
+        rubric: Location | None = None, judge_base_url: str | None = None, judge_kwargs: dict[str, Any] | None = None, judge_concurrency: int = 8, judge_timeout: float = 120.0,
+        judge_max_calls: int | None = None, judge_max_failures: float = 0.1, missing_eos_penalty: float = 0.0, system_prompt: str | None = None, tools: Functions | None = None,
+        environment: Function | None = None, max_turns: int = 8, tool_timeout: float = 60.0, use_vllm: bool | None = None, vllm_server_base_url: str | None = None, vllm_server_timeout: float = 1200.0,
+        vllm_sync_dir: Location | None = None, max_sampler_logp_gap: float | None = None, mini_batch_size: int | None = None, temperature: float = 1.0, top_k: int = 0, top_p: float = 1.0,
+        vllm_importance_sampling_cap: float = 3.0, overlong_buffer: int | None = None, target_kl: float | None = None, normalize_rewards: bool = False, reward_clip: float | None = None,
+        logged_samples: int = 16, num_generations: int = 8, num_iterations: int = 1, loss_type: Literal['dapo', 'grpo', 'dr_grpo', 'cispo'] = 'dapo',
+        importance_sampling_level: Literal['token', 'sequence'] = 'token', beta: float = 0.04, epsilon: float = 0.2, epsilon_high: float | None = None,
+        scale_rewards: Literal['group', 'batch', 'none'] | None = None, mask_truncated_completions: bool = False, rloo: bool = False,
     ) -> None: ...

@@ -8,17 +8,21 @@ from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from preftune.commands.generating import forecast_of
 from preftune.commands.reporting import report_of
 from preftune.config.decoding import CompareOptions
+from preftune.config.sampling import listed
 from preftune.console import say, warnings_kept
-from preftune.data.examples import Example, Opening, has_a_system_turn
+from preftune.data.examples import Example, Opening, Row, has_a_system_turn
+from preftune.data.labelling.votes import Vote, read_votes, rows_of_comparison
 from preftune.data.layouts.columns import Columns, require_column
+from preftune.data.row_log import RowLog
 from preftune.data.splits.choosing import inference_split
 from preftune.data.splits.held_out import held_out_prompts
 from preftune.data.splits.overlap import overlap_with
 from preftune.data.splits.split import Split
 from preftune.errors import PreftuneError
-from preftune.evaluation import diagnostics, verdicts
+from preftune.evaluation import diagnostics, verdicts, voting
 from preftune.evaluation.history import History
 from preftune.kinds import Metrics
 from preftune.models.loading.record import saved_columns
@@ -38,6 +42,9 @@ def main(options: CompareOptions) -> dict[str, Any]:
         )
     if output:
         require_new(output)
+    votes, of_the_votes = _read_votes(options)
+    if not options.reward_count:
+        return _by_votes(options, votes, of_the_votes, output)
     folder = run_folder_of(options.model)
     run = History.read(folder) if folder else None
     against_the_start, on_held_out = options.baseline is None, options.data is None
@@ -56,6 +63,11 @@ def main(options: CompareOptions) -> dict[str, Any]:
     metrics, matches, warned = _measure(
         options, split, run if against_the_start else None, on_held_out=on_held_out
     )
+    if options.dry_run:
+        return metrics
+    samples = [match.as_dict() for match in matches]
+    if votes:
+        metrics |= _corrected(metrics | {"samples": samples}, votes)
     metrics |= overlap_with(options.model, split.examples) | diagnostics.replaced_weights(warned)
     if run and on_held_out:
         metrics |= _flaws_of_the_held_out(run, metrics)
@@ -64,13 +76,53 @@ def main(options: CompareOptions) -> dict[str, Any]:
         "warnings": [*sorted(warned), *diagnostics.of_comparison(metrics, own_run)],
         "run": own_run and own_run.digest,
         "rows": split.row_log.as_dict(),
-        "samples": [match.as_dict() for match in matches],
+        "samples": samples,
     }
     if output:
         _write(metrics, output)
     if own_run and against_the_start:
         _add_to_the_report(metrics, own_run.folder, output)
     return metrics
+
+
+def _read_votes(options: CompareOptions) -> tuple[list[Vote], RowLog]:
+    names = [*map(str, listed(options.votes))]
+    row_log = RowLog(" + ".join(names), options.skip_bad_rows)
+    votes = [vote for name in names for vote in read_votes(name, row_log)]
+    if not names:
+        return [], row_log
+    votes = voting.usable(votes, row_log)
+    if options.reward_count:
+        if not all(vote.is_a_persons for vote in votes):
+            raise PreftuneError(
+                "--votes has a model's votes, and there is a scorer too.", "Give it people's votes alone."
+            )
+        row_log.report("votes")
+    return votes, row_log
+
+
+def _by_votes(options: CompareOptions, votes: list[Vote], row_log: RowLog, output: Path | None) -> Metrics:
+    models = voting.the_two_models(votes, options.model, options.baseline)
+    for vote in (vote for vote in votes if set(vote.models) != set(models)):
+        row_log.drop(vote.row, "no_two_models")
+    row_log.require_rows()
+    row_log.report("votes")
+    say("comparing", f"{models[0]} as the model, with {models[1]} as the baseline")
+    metrics: Metrics = {"format_version": FORMAT_VERSION, "model": models[0], "baseline": models[1]}
+    metrics |= voting.describe_votes([vote for vote in votes if set(vote.models) == set(models)], models)
+    metrics |= verdicts.on_comparison(metrics).as_dict()
+    metrics |= {"warnings": [*diagnostics.of_comparison(metrics)], "run": None, "rows": row_log.as_dict()}
+    if output:
+        _write(metrics, output)
+    return metrics
+
+
+def _corrected(comparison: Metrics, people: list[Vote]) -> Metrics:
+    row_log = RowLog("the comparison", read=len(comparison["samples"]))
+    rows = (Row(values, row_log.source) for values in rows_of_comparison(comparison))
+    judged = voting.usable(map(Vote.of, rows), row_log)
+    model, baseline = judged[0].models
+    return voting.describe_correction(voting.voted_pairs(judged, (model, baseline)), people)
 
 
 def _flaws_of_the_held_out(run: History, metrics: Metrics) -> Metrics:
@@ -139,9 +191,11 @@ def _measure(
         _locate_baseline(options, info, run), split, same_prompts=on_held_out, **as_in_the_run
     )
     split.row_log.report("data")
-    reward = load_rewards(options, split.columns, baseline.examples, each=2)
+    reward = load_rewards(options, split.columns, baseline.examples, each=2, dry_run=options.dry_run)
+    if options.dry_run:
+        return forecast_of(baseline, reward, 2, options.num_samples), [], set()
     with warnings_kept() as warned:
-        matches = comparison.compare_policies(policy, baseline, reward)
+        matches = comparison.judged(comparison.compare_policies(policy, baseline, reward))
 
     known = info.record.scorers if info.record else []
     metrics = {

@@ -38,12 +38,26 @@ def main(options: EvalOptions) -> dict[str, Any]:
         require_column(split.rows, options.by, "--by")
     split.limit(options.max_eval_rows, seed=0)
 
+    judged = None
+    if options.judge:
+        from preftune.evaluation.judge_eval import JudgeEval
+        from preftune.rewards.api.judge import ApiJudge
+
+        _require_rated(split, "a judge")
+        judge = ApiJudge(str(options.judge), options)
+        split.row_log.report("data")
+        if options.dry_run:
+            return {"dry_run": {"judge": judge.forecast((own, own.completions) for own in split.examples)}}
+        judged = JudgeEval.of(judge, split)
+
     from preftune.evaluation.generation_eval import chrf_metrics
     from preftune.evaluation.metrics import places_by
 
     measure = _of_functions if options.reward_function else _of_a_model
-    measured, predictions, about_weights = measure(options, split)
-    metrics = measured.metrics | chrf_metrics(predictions)
+    measured, predictions, about_weights = (
+        (judged.evaluation(), [], set()) if judged else measure(options, split)
+    )
+    metrics = measured.metrics | chrf_metrics(predictions) | (judged.metrics() if judged else {})
     if measured.batch.ref_scores is not None:
         change = measured.change_from_reference()
         # Beside a stranger, a higher loss is no sign of collapse.
@@ -63,7 +77,7 @@ def main(options: EvalOptions) -> dict[str, Any]:
         about_weights
     )
     run = History.of_model(options.model)
-    verdict = verdicts.on_evaluation(metrics, run)
+    verdict = verdicts.on_evaluation(metrics | {"rows": split.row_log.as_dict()}, run)
     metrics |= (verdict.as_dict() if verdict else {}) | {
         "warnings": [*sorted(about_weights), *diagnostics.of_evaluation(metrics, run)]
     }

@@ -83,7 +83,9 @@ def _check(target: Ollama | GGUF, folder: Path, spec: ModelSpec, options: Export
         trust_remote_code=options.trust_remote_code,
     )
     with console_settings(quiet=True):
-        ours = [Reply(row["completion"], row["finished"]) for row in generating.main(greedy)]
+        rows = generating.main(greedy)
+        assert not isinstance(rows, dict)
+        ours = [Reply(row["completion"], row["finished"]) for row in rows]
     check = agreement(CHECK_PROMPTS, ours, theirs)
     if 2 * check["same"] < check["prompts"]:
         cause = (

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
     from preftune.rewards.combined import CombinedReward
 
 
-def main(options: GenerateOptions) -> Iterator[dict[str, Any]]:
+def main(options: GenerateOptions) -> Iterator[dict[str, Any]] | dict[str, Any]:
     """Every row comes back, in order, once for each completion that is kept. A dropped row has nulls."""
     output = RowOutput(options.output, options.column_prefix)
     saved = saved_columns(options.model, options.model_revision)
@@ -36,15 +37,12 @@ def main(options: GenerateOptions) -> Iterator[dict[str, Any]]:
     output.require_free(columns, split.rows)
 
     from preftune.evaluation.policy import PolicyGenerator
-    from preftune.rewards.loading import load_rewards
 
     policy = PolicyGenerator.of(options, split)
     split.row_log.report("data")
-    reward = (
-        load_rewards(options, split.columns, policy.examples, options.num_samples)
-        if options.reward_count
-        else None
-    )
+    reward = reward_for(policy, split)
+    if options.dry_run:
+        return forecast_of(policy, reward, options.num_samples)
 
     def written() -> Iterator[dict[str, Any]]:
         with journal_for(output, policy, reward, resume=options.resume) as journal:
@@ -53,6 +51,25 @@ def main(options: GenerateOptions) -> Iterator[dict[str, Any]]:
             yield from output.write(starmap(output.extended, rows))
 
     return written()
+
+
+def reward_for(policy: PolicyGenerator, split: Split) -> CombinedReward | None:
+    from preftune.rewards.loading import load_rewards
+
+    options = policy.options
+    if not options.reward_count:
+        return None
+    return load_rewards(options, split.columns, policy.examples, options.num_samples, dry_run=options.dry_run)
+
+
+def forecast_of(
+    policy: PolicyGenerator, reward: CombinedReward | None, each: int, times: int = 1
+) -> dict[str, Any]:
+    from preftune.rewards.api.reward import api_judge_in
+
+    judge = api_judge_in(reward)
+    assert judge
+    return {"dry_run": {"judge": judge.forecast(policy.examples, each, policy.budgets[-1], times)}}
 
 
 def journal_for(
@@ -68,6 +85,8 @@ def continued(
     policy: PolicyGenerator, reward: CombinedReward | None, journal: Journal, numbers: Sequence[int]
 ) -> Iterator[dict[str, Any]]:
     """The completions to each of these rows: those in the journal, and then new ones."""
+    from preftune.rewards.api.reward import api_judge_in
+
     scorers = reward.scorers if reward else []
     if stale := sum(entry["scorers"] != scorers for entry in journal.earlier()):
         say(
@@ -81,6 +100,8 @@ def continued(
     for number, completions in policy.generate(numbers[journal.done :], reward):
         kept = [{key: value for key, value in own.items() if key != "prompt"} for own in completions]
         yield journal.add({"row": number, "scorers": scorers, "replies": kept})
+    if own := api_judge_in(reward):
+        own.judge.conclude()
 
 
 def _new_columns(options: GenerateOptions, split: Split) -> list[str]:
@@ -112,7 +133,9 @@ def _completions(
         if completions and "prompt" in columns:
             completions = [own | {"prompt": policy.prompts[number].example.prompt} for own in completions]
         if completions and options.reward_count and not options.keep_all:
-            completions = [max(completions, key=lambda completion: completion["reward"])]
+            completions = [
+                max(completions, key=lambda own: -math.inf if own["reward"] is None else own["reward"])
+            ]
         for completion in completions or [{}]:
             generated, truncated = (
                 generated + bool(completion),

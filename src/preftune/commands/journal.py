@@ -12,6 +12,7 @@ from xxhash import xxh3_64
 
 from preftune.config.common import ModelOptions
 from preftune.config.importing import name_of
+from preftune.config.judging import API_JUDGE_OPTIONS
 from preftune.config.reading import ReadOptions
 from preftune.config.rollouts import EpisodeOptions, ServerOptions
 from preftune.console import count, quote, say
@@ -23,7 +24,7 @@ _FREE_TO_CHANGE = {
     *(field.name for part in (ModelOptions, ReadOptions, ServerOptions) for field in fields(part)),
     *("reward_model", "reward_function", "reward_timeout", "judge", "split", "prompt", "system_prompt"),
     *("output", "resume", "min_gap", "keep_columns", "column_prefix", "keep_all"),
-    *("tools", "environment", "max_turns", "tool_timeout"),
+    *("tools", "environment", "max_turns", "tool_timeout", "dry_run", *API_JUDGE_OPTIONS),
 }
 """The models and the data are known by their contents instead."""
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from preftune.commands.generating import continued, journal_for
+from preftune.commands.generating import continued, forecast_of, journal_for, reward_for
 from preftune.commands.journal import Journal
 from preftune.commands.rows import RowOutput
 from preftune.config.decoding import PairsOptions
@@ -17,7 +17,7 @@ from preftune.data.splits.choosing import inference_split
 from preftune.models.loading.record import saved_columns
 
 
-def main(options: PairsOptions) -> Iterator[dict[str, Any]]:
+def main(options: PairsOptions) -> Iterator[dict[str, Any]] | dict[str, Any]:
     output = RowOutput(options.output)
     saved = saved_columns(options.model, options.model_revision)
     answered = not (options.reward_count or options.reference_column or options.prompt_tokens)
@@ -28,19 +28,19 @@ def main(options: PairsOptions) -> Iterator[dict[str, Any]]:
     maker = PairMaker(options, split)
 
     from preftune.evaluation.policy import PolicyGenerator
-    from preftune.rewards.loading import load_rewards
 
     policy = PolicyGenerator.of(options, split)
-    reward = (
-        load_rewards(options, split.columns, policy.examples, options.num_samples)
-        if options.reward_count
-        else None
-    )
+    reward = reward_for(policy, split)
+    if options.dry_run:
+        return forecast_of(policy, reward, options.num_samples)
 
     def rows(journal: Journal) -> Iterator[dict[str, Any]]:
         for entry in continued(policy, reward, journal, list(policy.prompts)):
             yield from maker.pairs(policy.prompts[entry["row"]].example, entry, policy.spec.processor.config)
         maker.conclude(kept=output.path is not None)
 
-    with journal_for(output, policy, reward, resume=options.resume) as journal:
-        yield from output.write(rows(journal))
+    def written() -> Iterator[dict[str, Any]]:
+        with journal_for(output, policy, reward, resume=options.resume) as journal:
+            yield from output.write(rows(journal))
+
+    return written()

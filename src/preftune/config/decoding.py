@@ -1,20 +1,22 @@
 """Options of the commands in which a trained policy generates."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Annotated
 
 from preftune.config.inference import MeasureOptions, RowOutputOptions, SplitChoice
+from preftune.config.judging import ForecastOptions
 from preftune.config.rollouts import EpisodeOptions, ServerOptions
 from preftune.config.sampling import RewardOptions, require_a_reward
-from preftune.config.schema import About, DataSource, Location, ModelSource
+from preftune.config.schema import About, DataSource, Location, Locations, ModelSource
 from preftune.errors import PreftuneError
 from preftune.kinds import Pairing
 
 _SAMPLES_TO_RANK = 4
+_WITH_VOTES_ALONE = ("votes", "model", "baseline", "output", "preview", "json", "quiet", "skip_bad_rows")
 
 
 @dataclass(frozen=True, kw_only=True)
-class DecodingOptions(ServerOptions, RewardOptions, SplitChoice):
+class DecodingOptions(ServerOptions, ForecastOptions, RewardOptions, SplitChoice):
     """Decoding"""
 
     num_samples: Annotated[
@@ -151,6 +153,14 @@ class PairsOptions(DecodingOptions):
 class CompareOptions(MeasureOptions, DecodingOptions, EpisodeOptions):
     """Comparison"""
 
+    model: Annotated[
+        ModelSource,
+        About("a hub id, or a model, adapter, run or checkpoint folder", aliases=("model_name_or_path",)),
+    ] = None  # type: ignore[assignment]
+    votes: Annotated[
+        Locations | None,
+        About("files from `label` or `compare --output`; without a scorer, they give the verdict"),
+    ] = None
     baseline: Annotated[
         ModelSource | None,
         About("the policy to compare --model with, named in the same way (default: the start of its run)"),
@@ -170,4 +180,16 @@ class CompareOptions(MeasureOptions, DecodingOptions, EpisodeOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.votes and not self.reward_count:
+            for own in fields(self):
+                if own.name not in _WITH_VOTES_ALONE and getattr(self, own.name) != own.default:
+                    raise PreftuneError(
+                        f"--{own.name} is given, but with --votes alone nothing is generated.",
+                        "Remove it, or add --judge, --reward_model or --reward_function.",
+                    )
+            return
+        if self.model is None:
+            raise PreftuneError(
+                "--model is missing.", "Give a hub id, or a model, adapter, run or checkpoint folder."
+            )
         require_a_reward(self, "compare")

@@ -4,6 +4,7 @@ from dataclasses import dataclass, fields
 from typing import Annotated, ClassVar, Literal
 
 from preftune.config.common import JudgeOptions
+from preftune.config.judging import ApiJudgeOptions, ForecastOptions, is_an_api_judge
 from preftune.config.reading import ReadOptions, RecipeOptions
 from preftune.config.running import HubOptions
 from preftune.config.sampling import GenerationEvalOptions
@@ -41,7 +42,7 @@ class InferenceOptions(UseOptions, SplitChoice):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ScoringOptions(InferenceOptions):
+class ScoringOptions(ForecastOptions, ApiJudgeOptions, InferenceOptions):
     """Model"""
 
     model: Annotated[
@@ -55,19 +56,31 @@ class ScoringOptions(InferenceOptions):
             aliases=("reward_funcs",),
         ),
     ] = None
+    judge: Annotated[ModelSource | None, About("instead of a model, a judge: local, or as openai:MODEL")] = (
+        None
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.model is None and not self.reward_function:
+        self.check_api_judge(self.judge)
+        if self.judge is not None and (self.model is not None or self.reward_function):
+            other = "--reward_function" if self.reward_function else "--model"
+            raise PreftuneError(f"--judge and {other} both say what scores.", "Keep one of the two.")
+        if self.judge is not None and not is_an_api_judge(self.judge):
+            for name, value in (("model", self.judge), ("as_", "judge"), ("judge", None)):
+                object.__setattr__(self, name, value)
+        instead = "--reward_function" if self.reward_function else self.judge and "a judge behind an API"
+        if self.model is None and not instead:
             raise PreftuneError(
                 "--model is missing.",
-                "Give a hub id, or a model, adapter, run or checkpoint folder; or give --reward_function.",
+                "Give a hub id, or a model, adapter, run or checkpoint folder; or give --reward_function "
+                "or --judge.",
             )
         for_a_model = {own.name for own in fields(UseOptions)} - {own.name for own in fields(ReadOptions)}
-        for name in sorted(for_a_model | set(self._for_a_model)) if self.reward_function else ():
+        for name in sorted(for_a_model | set(self._for_a_model)) if instead else ():
             if getattr(self, name) != getattr(type(self), name):
                 raise PreftuneError(
-                    f"--{name.rstrip('_')} is given, but --reward_function scores without a model.",
+                    f"--{name.rstrip('_')} is given, but {instead} scores without a model.",
                     "Remove one of the two.",
                 )
 

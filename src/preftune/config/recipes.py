@@ -12,7 +12,17 @@ from preftune.run_format import TO_REPEAT
 
 _FOLDER = Path(__file__).parent.parent / "recipes"
 
-_PATHS = ("model", "base_model", "ref_model", "tokenizer", "data", "eval_data", "chat_template", "judge")
+_PATHS = (
+    "model",
+    "base_model",
+    "ref_model",
+    "tokenizer",
+    "data",
+    "eval_data",
+    "chat_template",
+    "judge",
+    "rubric",
+)
 _LISTS_OF_PATHS = ("reward_model", "reward_function", "callbacks", "tools")
 _CODE = ("loss_function", "method", "environment")
 _OF_ONE_START = ("config", "resume", "dry_run", "overwrite_output_dir", "quiet")

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, TypeAlias
 
 from preftune.config.common import CommonOptions, JudgeOptions
+from preftune.config.judging import ApiJudgeOptions
 from preftune.config.schema import About, Functions, Live, ModelSource
 from preftune.console import count
 from preftune.errors import PreftuneError
@@ -60,7 +61,7 @@ class PromptOptions(CommonOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class RewardOptions(JudgeOptions, PromptOptions):
+class RewardOptions(ApiJudgeOptions, JudgeOptions, PromptOptions):
     """Rewards"""
 
     _for_a_judge: ClassVar[tuple[str, ...]] = ("reference_column", "judge_template", "judge_labels")
@@ -82,7 +83,8 @@ class RewardOptions(JudgeOptions, PromptOptions):
         float | None, About("seconds that a function may take for a batch (default: no limit)", above=0)
     ] = None
     judge: Annotated[
-        ModelSource | None, About("a judge: the reward is the chance that a completion wins")
+        ModelSource | None,
+        About("a judge, local or as openai:MODEL: the reward is the chance that a completion wins"),
     ] = None
     reference_column: Annotated[
         str | None,
@@ -103,6 +105,7 @@ class RewardOptions(JudgeOptions, PromptOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        self.check_api_judge(self.judge)
         for name in self._for_a_judge:
             if getattr(self, name) and self.judge is None:
                 raise PreftuneError(f"--{name} is given, but there is no judge.", "Add --judge.")

@@ -5,6 +5,7 @@ from dataclasses import dataclass, fields
 from typing import Annotated, Any, ClassVar
 
 from preftune.config.common import ProcessorOptions
+from preftune.config.judging import OF_THE_VERDICTS
 from preftune.config.reading import ReadOptions, RecipeOptions
 from preftune.config.rollouts import ServerOptions
 from preftune.config.running import CheckpointOptions, HubOptions, ScaleOptions, TrackerOptions
@@ -23,6 +24,7 @@ _OF_THE_MEASURE = {
     "reward_function",
     "reward_weights",
     "judge",
+    *OF_THE_VERDICTS,
     "environment",
     "missing_eos_penalty",
 }

@@ -5,6 +5,7 @@ from dataclasses import dataclass, fields
 from typing import Annotated, Any, ClassVar, Literal
 
 from preftune.config.common import CommonOptions, ModelOptions
+from preftune.config.judging import ApiJudgeOptions
 from preftune.config.running import CheckpointOptions, HubOptions, ScaleOptions, Strategy, TrackerOptions
 from preftune.config.sampling import GenerationEvalOptions, Labels, Models, RewardOptions
 from preftune.config.schema import About, DataSource, Function, Functions, Location, ModelSource, PeftSettings
@@ -208,7 +209,7 @@ class EvalSampleOptions(GenerationEvalOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class WinRateOptions:
+class WinRateOptions(ApiJudgeOptions):
     """A scorer for the verdict, which is then the win rate against the start (it is not trained on)"""
 
     reward_model: Annotated[Models | None, About("one or more reward models or classifiers")] = None
@@ -218,9 +219,10 @@ class WinRateOptions:
     reward_function: Annotated[
         Functions | None, About("one or more functions, as file.py:name or module:name")
     ] = None
-    judge: Annotated[ModelSource | None, About("a judge, which sees each two completions in both orders")] = (
-        None
-    )
+    judge: Annotated[
+        ModelSource | None,
+        About("a judge, local or as openai:MODEL, which sees each two completions in both orders"),
+    ] = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -339,7 +341,7 @@ class TrainOptions(
     @property
     def verdict_rewards(self) -> RewardOptions | None:
         given = isinstance(self, WinRateOptions) and any(
-            getattr(self, f.name) for f in fields(WinRateOptions)
+            getattr(self, own.name) != own.default for own in fields(WinRateOptions)
         )
         names = [own.name for part in (ModelOptions, WinRateOptions) for own in fields(part)]
         return (
@@ -350,6 +352,8 @@ class TrainOptions(
         super().__post_init__()
         self.check_checkpoints()
         self.check_trackers()
+        if isinstance(self, WinRateOptions):
+            self.check_api_judge(self.judge)
         if self.fsdp and self.deepspeed not in (None, "none"):
             raise PreftuneError("--fsdp and --deepspeed both say how to shard.", "Keep one of the two.")
         if self.min_lr_rate != TrainOptions.min_lr_rate and self.lr_scheduler_type != "cosine_with_min_lr":

@@ -94,15 +94,21 @@ class Labelled(Demonstration):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Rated(Example):
-    """Any number of completions, on their way to being pairs or labelled. A higher score is better."""
+class Unranked(Example):
+    """Any number of completions, to be labelled."""
 
     candidates: tuple[Text, ...]
-    scores: tuple[float, ...]
 
     @property
     def completions(self) -> tuple[Text, ...]:
         return self.candidates
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rated(Unranked):
+    """Completions on their way to being pairs or labelled. A higher score is better."""
+
+    scores: tuple[float, ...]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -141,7 +147,7 @@ def with_completions(example: E, completions: Sequence[Text]) -> E:
         return example
     names = ("chosen", "rejected") if isinstance(example, Pair) else ("completion",)
     own: dict[str, Any] = dict(zip(names, completions, strict=False))
-    own = {"candidates": tuple(completions)} if isinstance(example, Rated) else own
+    own = {"candidates": tuple(completions)} if isinstance(example, Unranked) else own
     changed = zip(example.completions, completions, strict=True)
     return replace(example, unfinished=tuple(new for old, new in changed if old in example.unfinished), **own)
 

@@ -9,7 +9,7 @@ from preftune.data.cells import column_value, plain
 from preftune.data.examples import Example, Labelled, Pair, Row, as_completion, recast
 from preftune.data.layouts.columns import require_column
 from preftune.data.layouts.conversions import matches_among
-from preftune.data.layouts.sampled import END_MARKS, SAMPLED_FROM, SCORED_BY, SCORER_SEPARATOR
+from preftune.data.layouts.sampled import END_MARKS, RATER_KIND, SAMPLED_FROM, SCORED_BY, SCORER_SEPARATOR
 from preftune.data.processors.base import ProcessorConfig
 from preftune.data.references import first_completion, likely_column, reference_of
 from preftune.data.splits.split import Split
@@ -20,7 +20,7 @@ Candidate = dict[str, Any]
 
 _SIDES = ("chosen", "rejected")
 _SCORES = ("chosen_score", "rejected_score")
-_WRITTEN = {"prompt", "tools", *_SIDES, *_SCORES, *END_MARKS[Pair], SAMPLED_FROM, SCORED_BY}
+_WRITTEN = {"prompt", "tools", *_SIDES, *_SCORES, *END_MARKS[Pair], SAMPLED_FROM, SCORED_BY, RATER_KIND}
 _SAME_SCORE = 1e-6
 
 
@@ -85,10 +85,14 @@ class PairMaker:
         distinct = list(
             {_words(completion): completion for completion in reversed(work["replies"])}.values()
         )[::-1]
-        candidates = list(self._candidates(example, distinct))
+        judged = [completion for completion in distinct if completion.get("reward", 0) is not None]
+        candidates = list(self._candidates(example, judged))
         self._row_log.added += max(0, len(candidates) - 1)
         if not candidates:
-            self._row_log.drop(example.row, "identical" if len(distinct) == 1 else "tie")
+            self._row_log.drop(
+                example.row,
+                "identical" if len(distinct) == 1 else "tie" if judged == distinct else "not_judged",
+            )
         rows = []
         for better, worse in candidates:
             if reason := self._objection(better, worse):
@@ -157,6 +161,7 @@ class PairMaker:
         if scorers:
             row |= zip(_SCORES, (completion["reward"] for completion in completions), strict=True)
             row[SCORED_BY] = SCORER_SEPARATOR.join(scorers)
+            row |= {RATER_KIND: "model"} if self._options.reward_model or self._options.judge else {}
         return row
 
     def _carried(self, row: Row, config: ProcessorConfig) -> dict[str, Any]:

@@ -24,6 +24,12 @@ DROPS = {
     "short_text": "shorter than --min_text_length",
     "bad_label": "labelled bad",
     "tie": "a tie: no completion is better than another",
+    "not_judged": "the judge gave no verdict",
+    "single": "the only completion to its prompt, so there is none to compare it with",
+    "repeated": "the same prompt and completions as an earlier row",
+    "no_two_models": "not a vote between the two models",
+    "edited": "a completion was edited, so the vote is not on what the model wrote",
+    "not_at_random": "picked for being uncertain, which would bias a win rate",
     "no_reference": "the reference completion is empty, or does not follow the prompt",
     "small_gap": "the scores are closer than --min_gap",
     "unmatched": "in no pair, for want of a better or a worse completion to its prompt, or by --pairing",
@@ -32,6 +38,7 @@ NOTES = {
     "prompt_cut": "the prompt was truncated to fit the length limit",
     "answer_cut": "a completion was truncated to fit the length limit",
     "corrected": "a repeated prompt or completion was taken off, or a message in JSON was read as its text",
+    "repeated_answer": "a completion that its prompt has twice is labelled once",
     "empty_prompt": "the prompt is empty",
     "empty_answer": "a completion is empty",
     "unfinished": "a completion is marked as truncated by its budget, so a policy gets no end token for it",
@@ -43,12 +50,20 @@ NOTES = {
     "last_turn_only": "an encoder-decoder is scored on the last assistant turn only",
     "prompt_unused": "--judge_template does not show the prompt",
     "margin_unused": "the margin is not used by this method",
+    "judge_unreadable": "the reply could not be read, so its prompt was left out",
+    "judge_refused": "the question was refused, so its prompt was left out",
+    "judge_truncated": "the reply was truncated, so its prompt was left out",
+    "judge_unanswered": "the server gave no reply, so its prompt was left out",
     "tools_unused": "tools or tool calls are not shown to the model, which has no template for them",
 }
 
 
 def unknown_shares(shares: dict[str, float]) -> str:
     return "unknown tokens: " + ", ".join(f"{group} {100 * share:.3g}%" for group, share in shares.items())
+
+
+def model_labelled(names: list[str]) -> str:
+    return f"model-labelled, by {' and '.join(names)}"
 
 
 @dataclass
@@ -67,7 +82,8 @@ class RowLog:
     remarks: dict[str, str] = field(default_factory=dict)
     """What has been said, with its label, so that it can be said again from the cache."""
     scorers: list[str] = field(default_factory=list)
-    """The rewards and judges that ranked its completions, where `pairs` made it."""
+    """The rewards and judges that ranked its completions, where `pairs` or `label` made it."""
+    model_labelled_by: list[str] = field(default_factory=list)
     unused: list[str] = field(default_factory=list)
     """The columns, and the keys within them, that nothing was made of."""
 
@@ -132,6 +148,8 @@ class RowLog:
         made = f" and made {count(self.read + self.added, 'example')}" if self.added else ""
         lines = [f"{self.source}: read {count(self.read, 'row')}{made}; {self.used:,} used{held_out}"]
         lines += self._lines("dropped", self.dropped, DROPS) + self._lines("kept", self.noted, NOTES)
+        if self.model_labelled_by:
+            lines.append(model_labelled(self.model_labelled_by))
         if self.unknown_tokens:
             lines.append(unknown_shares(self.unknown_tokens))
         lost = self.dropped.keys() - {
@@ -153,6 +171,7 @@ class RowLog:
             "dropped": {reason: len(rows) for reason, rows in self.dropped.items()},
             "noted": {reason: len(rows) for reason, rows in self.noted.items()},
             "unknown_tokens": self.unknown_tokens,
+            **({"model_labelled_by": self.model_labelled_by} if self.model_labelled_by else {}),
         }
 
     @staticmethod

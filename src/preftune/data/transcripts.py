@@ -1,11 +1,12 @@
 """Dialogues written as one string: `Human: … Assistant: …`, turns parted by an empty line."""
 
+import json
 import re
 from dataclasses import replace
 from os.path import commonprefix
 from typing import NamedTuple
 
-from preftune.data.examples import E, Message, Text, content_of, with_completions
+from preftune.data.examples import E, Message, Text, content_of, reasoning_of, with_completions
 
 _LABELS = {"system": "System", "user": "Human", "assistant": "Assistant"}
 _ROLES = {label: role for role, label in _LABELS.items()}
@@ -82,6 +83,21 @@ def to_transcript(prompt: list[Message], completion: list[Message]) -> tuple[str
     """The reverse: messages under plain role labels, for a model that has no chat template."""
     opening = "\n\nAssistant:" if completion[0]["role"] == "assistant" else ""
     return labelled(prompt) + opening, labelled(completion).removeprefix(opening)
+
+
+def readable_turns(text: Text, role: str) -> list[tuple[str, str]]:
+    """Who says what, for a judge or a person. A string that is no transcript is one turn of `role`."""
+    if isinstance(text, str):
+        turns = prompt_turns(text) if role == "user" else []
+        said = [(turn.role, text[turn.content_start : turn.end].strip()) for turn in turns]
+        return [turn for turn in said if turn[1]] if said else [(role, text.strip())]
+    turns_shown = []
+    for message in text:
+        calls = [call.get("function", call) for call in message.get("tool_calls") or ()]
+        turns_shown += [("reasoning", thought)] if (thought := reasoning_of(message)) else []
+        turns_shown += [(message["role"], content_of(message))] if content_of(message) or not calls else []
+        turns_shown += [("tool_call", json.dumps(call, ensure_ascii=False, default=str)) for call in calls]
+    return turns_shown
 
 
 def last_completion(prompt: Text, completion: Text) -> str:

@@ -20,20 +20,19 @@ from preftune.data.references import likely_column, reference_of
 from preftune.errors import BadRow
 from preftune.evaluation.collapse import describe_faults, units_of_matches
 from preftune.evaluation.history import History
-from preftune.evaluation.intervals import Estimate, share_interval
+from preftune.evaluation.intervals import Estimate
 from preftune.evaluation.policy import PolicyGenerator
+from preftune.evaluation.win_rates import describe_wins
 from preftune.generation.generator import Sample, in_parts, text_metrics
 from preftune.kinds import Metrics
 from preftune.models.scoring.choice import load_checked_reference, why_not_a_reference
 from preftune.models.scoring.scorer import Scorer, score_all
 from preftune.naming import short_name
 from preftune.progress import progress
-from preftune.rewards.combined import CombinedReward, RewardContext
+from preftune.rewards.api.reward import ApiJudgeReward, api_judge_in
+from preftune.rewards.combined import CombinedReward, RewardContext, judged_places
 from preftune.rewards.judges import JudgeReward
 from preftune.tensors import wins
-
-_SIMILAR = 0.9
-"""Two completions are of similar length if the shorter has this share of the longer's characters."""
 
 
 class Match(NamedTuple):
@@ -64,31 +63,15 @@ def describe_matches(matches: Sequence[Match], references: Sequence[Sample] = ()
     units = units_of_matches(own, baselines)
     rewards = np.array([[match.reward, match.baseline_reward] for match in matches])
     outcomes, difference = wins(torch.tensor(rewards)).numpy(), Estimate.mean(rewards[:, 0] - rewards[:, 1])
+    sizes = np.array([[len(side.plain.strip()) for side in (match.own, match.baseline)] for match in matches])
     metrics = describe_faults(own, baselines, units, references) | {
         "prompts": len({str(match.own.example.prompt) for match in matches}),
-        "win_rate": fmean(outcomes),
-        "interval": share_interval(outcomes, units),
-        **{
-            name: int((outcomes == worth).sum())
-            for name, worth in (("wins", 1), ("ties", 0.5), ("losses", 0))
-        },
+        **describe_wins(outcomes, sizes, units),
         "reward": fmean(rewards[:, 0]),
         "baseline_reward": fmean(rewards[:, 1]),
         "reward_difference": difference.value,
         "reward_difference_interval": difference.interval(units),
     }
-
-    sizes = np.array([[len(side.plain.strip()) for side in (match.own, match.baseline)] for match in matches])
-    similar = sizes.min(1) >= _SIMILAR * sizes.max(1)
-    metrics["similar_length_n"] = int(similar.sum())
-    if similar.any():
-        metrics["similar_length_win_rate"] = fmean(outcomes[similar])
-        metrics["similar_length_interval"] = share_interval(outcomes[similar], units[similar])
-    if (unequal := sizes[:, 0] != sizes[:, 1]).any():
-        longer_wins = np.where(sizes[:, 0] > sizes[:, 1], outcomes, 1 - outcomes)[unequal]
-        metrics["longer_wins"] = fmean(longer_wins)
-        metrics["longer_wins_interval"] = share_interval(longer_wins, units[unequal])
-        metrics["model_is_longer"] = fmean((sizes[:, 0] > sizes[:, 1])[unequal])
     gaps = [side[:, 0] - side[:, 1] for side in (rewards, sizes)]
     if all(np.ptp(gap) for gap in gaps):
         metrics["length_correlation"] = float(spearmanr(*gaps).statistic)
@@ -103,10 +86,12 @@ def describe_scorers(reward: CombinedReward, trained_against: Sequence[str]) -> 
     """`trained_against` are the scorers that the model learnt from, as `name@fingerprint`."""
     known = {scorer.rpartition("@")[2] for scorer in trained_against}
     names_and_marks = [scorer.rpartition("@")[::2] for scorer in reward.scorers]
+    judges = [own for own in reward.sources.values() if isinstance(own, JudgeReward | ApiJudgeReward)]
     return {
         "scored_by": [name for name, _ in names_and_marks],
         "trained_against": [name for name, mark in names_and_marks if mark in known],
-        **{"share_a": own.share_a for own in reward.sources.values() if isinstance(own, JudgeReward)},  # noqa: B035
+        **({"share_a": judges[0].share_a} if judges else {}),
+        **({"judge": own.judge.conclude()} if (own := api_judge_in(reward)) else {}),
     }
 
 
@@ -152,6 +137,12 @@ def rate_matches(
             matches += map(Match.of, own, theirs, totals, totals[len(own) :])
             advance(len(own), "")
     return matches
+
+
+def judged(matches: list[Match]) -> list[Match]:
+    """Without those on which a judge gave no verdict."""
+    rewards = [match.reward for match in matches], [match.baseline_reward for match in matches]
+    return [matches[place] for place in judged_places(*rewards)]
 
 
 def _completions(

@@ -37,8 +37,15 @@ def of_evaluation(metrics: Metrics, run: History | None = None) -> Iterator[str]
     if collapse := (run and collapse_of(run)) or collapse_in(metrics):
         yield _COLLAPSED.format(collapse)
     yield from trained_on(metrics.get("overlap", {}))
-    yield from _position(metrics.get("share_a"), metrics["n"])
-    for better, other in (("shorter", "longer"), ("longer", "shorter")):
+    yield from _position(metrics)
+    low, high = metrics.get("length_bias_interval") or (0, 0)
+    if low > 0 or high < 0:
+        yield (
+            f"The judge favours {'long' if low > 0 else 'short'} completions: it picks the longer one "
+            f"{100 * abs(metrics['length_bias']):.0f} points {'more' if low > 0 else 'less'} often than the "
+            "labels do.\nSay in --rubric how much length should count, or use another judge."
+        )
+    for better, other in (("shorter", "longer"), ("longer", "shorter")) if "judge" not in metrics else ():
         if metrics.get(f"{better}_interval", [0, 1])[1] < 0.5 < metrics.get(f"{other}_accuracy", 0):
             yield (
                 f"It goes by length: it is right in {metrics[f'{other}_accuracy']:.0%} of the pairs where "
@@ -89,13 +96,13 @@ def _limits(metrics: Metrics) -> str:
 
 
 def _of_the_scorer(metrics: Metrics) -> Iterator[str]:
-    if names := metrics["trained_against"]:
+    if names := metrics.get("trained_against"):
         yield (
             f"The model was trained against {' and '.join(names)}, which also scores it here.\n"
             "A win shows that it learnt that reward, flaws included. Check with another scorer, and read "
             "the completions."
         )
-    yield from _position(metrics.get("share_a"), metrics["n"])
+    yield from _position(metrics)
     low, high = metrics.get("longer_wins_interval", (0, 1))
     share = metrics.get("longer_wins", 0.5)
     grew = metrics["characters"] > 1.2 * metrics["baseline_characters"]
@@ -119,7 +126,7 @@ def _of_the_scorer(metrics: Metrics) -> Iterator[str]:
             f"{metrics['characters']:.0f} characters, and among those of similar length no win is shown.\n"
             "Read the completions, or compare on more prompts."
         )
-    if metrics["repetition"] > metrics["baseline_repetition"] + 0.2:
+    if metrics.get("repetition", 0) > metrics.get("baseline_repetition", 0) + 0.2:
         yield (
             f"The model repeats itself: {metrics['repetition']:.0%} of its token pairs came earlier in the "
             f"completion, against {metrics['baseline_repetition']:.0%}.\n"
@@ -204,13 +211,18 @@ def replaced_weights(warnings: Iterable[str]) -> Metrics:
     return {"weights_replaced": True} if any(REPLACED_WEIGHTS in warning for warning in warnings) else {}
 
 
-def _position(share_a: float | None, pairs: int) -> Iterator[str]:
-    if share_a is not None and abs(share_a - 0.5) >= _POSITION_BIAS and 2 * pairs >= _FEWEST_VERDICTS:
+def _position(metrics: Metrics) -> Iterator[str]:
+    share_a = metrics.get("share_a")
+    if share_a is not None and abs(share_a - 0.5) >= _POSITION_BIAS and 2 * metrics["n"] >= _FEWEST_VERDICTS:
         yield (
             f"The judge follows position: it picks the {'first' if share_a > 0.5 else 'second'} completion "
             f"{max(share_a, 1 - share_a):.0%} of the time, where a fair one has 50%.\n"
-            "The metrics here average both orders, which cancels that; never ask it in one order. More "
-            "training helps."
+            + (
+                "Where its two orders disagree it counts as a tie. A stronger judge decides more pairs."
+                if "judge" in metrics
+                else "The metrics here average both orders, which cancels that; never ask it in one order. "
+                "More training helps."
+            )
         )
 
 
@@ -275,7 +287,7 @@ def _rank_correlation(run: History) -> float:
     from scipy.stats import spearmanr
 
     steps = defaultdict(list)
-    for sample in run.samples:
+    for sample in (own for own in run.samples if "reward" in own):
         steps[sample["step"], sample["split"]].append((sample["reward"], len(sample["completion"].strip())))
     varied = [own for own in steps.values() if all(len(set(column)) > 1 for column in zip(*own, strict=True))]
     if sum(map(len, varied)) < 2 * _FEWEST_VERDICTS:

@@ -1,5 +1,6 @@
 """What a policy that learns from given completions generates, before training and after."""
 
+import math
 from collections.abc import Sequence
 from statistics import fmean
 
@@ -7,7 +8,7 @@ from preftune.config.training import EvalSampleOptions
 from preftune.data.layouts.columns import Columns
 from preftune.data.trees import Item
 from preftune.evaluation.collapse import describe_faults, units_of_matches
-from preftune.evaluation.comparison import describe_matches, describe_scorers, rate_matches
+from preftune.evaluation.comparison import describe_matches, describe_scorers, judged, rate_matches
 from preftune.evaluation.generation_eval import GenerationEval
 from preftune.generation.generator import Sample, Sampler
 from preftune.kinds import Metrics
@@ -66,8 +67,10 @@ class GenerationCheck:
         if not self._reward:
             return lines, describe_faults(samples, initial, units_of_matches(samples, initial), references)
         matches = rate_matches(samples, initial, self._reward)
-        rewards = [{"reward": own.reward, "baseline_reward": own.baseline_reward} for own in matches]
-        metrics = describe_scorers(self._reward, self._trained_against) | describe_matches(
-            matches, references
-        )
+        rewards = [
+            {} if math.isnan(own.reward) else {"reward": own.reward, "baseline_reward": own.baseline_reward}
+            for own in matches
+        ]
+        metrics = describe_scorers(self._reward, self._trained_against)
+        metrics |= describe_matches(judged(matches), references)
         return [line | own for line, own in zip(lines, rewards, strict=False)], metrics

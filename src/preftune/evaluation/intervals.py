@@ -95,6 +95,26 @@ def share_interval(outcomes: ArrayLike, units: Units) -> Interval:
     return _score_interval(estimate.value, worth, _quantile(units), undecided)
 
 
+def corrected_share(predicted: ArrayLike, labels: ArrayLike, units: Units) -> tuple[float, Interval]:
+    """A judge's share, corrected by people's `labels` on a random part of the rows. The others are NaN.
+
+    This is PPI++ (Angelopoulos et al. 2023): the judge counts only as far as it predicts those labels.
+    """
+    judged, given = np.asarray(predicted, dtype=float), np.asarray(labels, dtype=float)
+    known = ~np.isnan(given)
+    own, theirs = judged[known], given[known]
+    weight = float(np.clip(np.cov(own, theirs)[0, 1] / own.var(ddof=1), 0, 1)) if np.ptp(own) else 0.0
+    if not weight or known.all():
+        return float(theirs.mean()), share_interval(theirs, units[known])
+    of_all, correction = Estimate.mean(weight * judged), Estimate.mean(theirs - weight * own)
+    pulls = of_all.pulls.copy()
+    pulls[known] += correction.pulls * math.sqrt(len(own) / max(1, len(own) - 2))
+    share = float(np.clip(of_all.value + correction.value, 0.5 / len(judged), 1 - 0.5 / len(judged)))
+    # One more disagreement is imagined, since few labels may happen to show none.
+    variance = Estimate(share, pulls).variance(units) + (weight / len(own)) ** 2
+    return share, _score_interval(share, share * (1 - share) / variance, _quantile(units[known]), 0)
+
+
 def auc_interval(auc: Estimate, units: Units, labels: ArrayLike) -> Interval:
     """As for a share of so many rows as would give its variance: at 0 and 1, those of the rarer class."""
     good = np.asarray(labels, dtype=bool)

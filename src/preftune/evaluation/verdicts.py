@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
 from preftune.console import count
+from preftune.data.row_log import model_labelled
 from preftune.evaluation.diagnostics import (
     both_less_likely,
     collapse_in,
@@ -53,13 +54,22 @@ def outcome_of(interval: list[float] | None, even: float) -> Outcome:
 def on_comparison(metrics: Metrics, run: History | None = None) -> Verdict:
     """`run` is the one that made the model."""
     outcome, finding = outcome_of(metrics["interval"], 0.5), _wins(metrics, "the model wins")
+    clusters = metrics["clusters"]
+    if "corrected_win_rate" in metrics:
+        outcome, clusters = outcome_of(metrics["corrected_interval"], 0.5), metrics["people_clusters"]
+        corrected = {"win_rate": metrics["corrected_win_rate"], "interval": metrics["corrected_interval"]}
+        subject = f"corrected by people's votes on {count(metrics['people_n'], 'pair')}, the model wins"
+        finding = _wins(metrics | corrected, subject)
+    elif "by_people" in metrics or "judge" in metrics:
+        by = "people's votes" if metrics.get("by_people") else f"the verdicts of {_scorers(metrics)}"
+        finding = f"by {by}, {finding}"
     if collapse := (run and collapse_of(run)) or faults_in(metrics, severe=True):
         return Verdict(
             "worse", f"Worse than the baseline, since it has collapsed: {collapse}, while {finding}."
         )
     if doubt := _remembered(metrics.get("overlap", {}), metrics["n"], finding):
         return doubt
-    claim = _too_few(metrics["clusters"], finding) or Verdict(
+    claim = _too_few(clusters, finding) or Verdict(
         outcome, f"{_OPENINGS[outcome].format('the baseline')}: {finding}."
     )
     claim = _unless_faulty(claim, metrics, finding)
@@ -87,7 +97,8 @@ def on_evaluation(metrics: Metrics, run: History | None = None) -> Verdict | Non
         f"{_OPENINGS[outcome].format('chance')}: {finding} (95% interval {line.span(interval)})."
         + (_on_length(metrics) if name == "accuracy" and outcome == "better" else "")
         + _on_overlap(overlap)
-        + _on_weights(metrics),
+        + _on_weights(metrics)
+        + _on_labels(metrics.get("rows")),
     )
 
 
@@ -119,12 +130,13 @@ def on_run(run: History) -> Verdict:
         return doubt
     claim = _unless_faulty(claim, generated, finding)
     picked = " These rows also picked the checkpoint." if any(picked_the_checkpoint(run)) else ""
-    return claim._replace(text=claim.text + _on_overlap(overlap) + picked)
+    labels = "" if "win_rate" in generated else _on_labels(run.summary.get("eval_rows"))
+    return claim._replace(text=claim.text + _on_overlap(overlap) + picked + labels)
 
 
 def _on_win_rate(run: History) -> str:
     if not run.is_online:
-        return f"by {' and '.join(run.generated['scored_by'])}, {_wins(run.generated, 'it wins')}"
+        return f"by {_scorers(run.generated)}, {_wins(run.generated, 'it wins')}"
     before, after = (LINES["reward"].show(own["reward"]) for own in (run.before, run.after))
     wins = _wins(run.generated, "it wins")
     return f"by the reward that it was trained on, which went from {before} to {after}, {wins}"
@@ -205,6 +217,10 @@ def _remembered(overlap: Mapping[str, int], rows: int, finding: str) -> Verdict 
     )
 
 
+def _scorers(metrics: Metrics) -> str:
+    return " and ".join(metrics["scored_by"])
+
+
 def _wins(metrics: Metrics, subject: str) -> str:
     return (
         f"{subject} {metrics['win_rate']:.1%} on {count(metrics['prompts'], 'prompt')} "
@@ -223,6 +239,11 @@ def _is_at_the_ceiling(run: History) -> bool:
 
 def _on_overlap(overlap: Mapping[str, int]) -> str:
     return " Some of the held-out data was trained on." if any(overlap.values()) else ""
+
+
+def _on_labels(rows: Metrics | None) -> str:
+    raters = (rows or {}).get("model_labelled_by")
+    return f" These rows are {model_labelled(raters)}." if raters else ""
 
 
 def _on_weights(metrics: Metrics) -> str:

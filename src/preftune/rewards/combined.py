@@ -1,5 +1,6 @@
 """What a source of reward is, and the weighted sum of several."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -11,11 +12,11 @@ from torch import Tensor
 
 from preftune.data.examples import Example
 from preftune.distributed import Distributed
-from preftune.errors import RewardFailed
+from preftune.errors import JudgeFailed, RewardFailed
 from preftune.generation.generator import Sample, groups_of
 
 Values = Sequence[float | None]
-"""One for each completion: None where the reward does not apply."""
+"""One for each completion: None where the reward does not apply, and NaN where a judge gave no verdict."""
 
 
 @dataclass
@@ -86,6 +87,18 @@ class Rewards:
         context = replace(self.context, columns=taken(self.context.columns))
         return type(self)([self.totals[place] for place in places], taken(self.parts), context)
 
+    def of_judged_prompts(self, samples: Sequence[Sample]) -> tuple[list[Sample], Self]:
+        """Without the prompts of which a completion has no reward, since a judge gave no verdict."""
+        groups = [own for own in groups_of(samples) if not any(math.isnan(self.totals[p]) for p in own)]
+        if not (places := sorted(place for group in groups for place in group)):
+            raise JudgeFailed(
+                "the judge left every prompt of this step without a verdict.",
+                "Raise --batch_size, or use a judge that fails less often.",
+            )
+        return [samples[place] for place in places], self if len(places) == len(samples) else self.take(
+            places
+        )
+
     def constants(self) -> dict[str, float]:
         """The parts that gave several completions a number, and all the same one."""
         given = {name: [own for own in values if own is not None] for name, values in self.parts.items()}
@@ -106,10 +119,22 @@ class Rewards:
         return {name: fmean(values) for name, values in (given | logged).items() if values}
 
     def of_completion(self, place: int) -> dict[str, Any]:
-        parts = (
-            {"rewards": {name: values[place] for name, values in self.parts.items()}} if self.parts else {}
-        )
-        return {"reward": self.totals[place], **parts}
+        parts = {name: _or_none(values[place]) for name, values in self.parts.items()}
+        return {"reward": _or_none(self.totals[place]), **({"rewards": parts} if parts else {})}
+
+
+def judged_places(rewards: Sequence[float], others: Sequence[float]) -> list[int]:
+    """Of two policies' completions, the places where a judge left neither without a reward."""
+    places = [
+        place for place, both in enumerate(zip(rewards, others, strict=True)) if not math.isnan(sum(both))
+    ]
+    if not places:
+        raise JudgeFailed("the judge gave no verdict on any prompt.", "See the warnings above for why.")
+    return places
+
+
+def _or_none(reward: float | None) -> float | None:
+    return None if reward is None or math.isnan(reward) else reward
 
 
 class CombinedReward:

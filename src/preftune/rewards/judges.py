@@ -97,10 +97,14 @@ class JudgeReward(ModelReward):
 
     def _reference(self, example: Example) -> str:
         assert self._reference_column
-        try:
-            return reference_of(example, self._reference_column)
-        except BadRow as error:
-            raise PreftuneError(f"{example.row.where}: {error.problem}", f"{error.remedy}.") from None
+        return reference_in(example, self._reference_column)
+
+
+def reference_in(example: Example, column: str) -> str:
+    try:
+        return reference_of(example, column)
+    except BadRow as error:
+        raise PreftuneError(f"{example.row.where}: {error.problem}", f"{error.remedy}.") from None
 
 
 def _pair(example: Example, first: str, second: str) -> Pair:

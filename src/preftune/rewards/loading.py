@@ -4,11 +4,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from preftune.config.importing import as_built_in, find_functions
+from preftune.config.judging import is_an_api_judge
 from preftune.config.rollouts import EpisodeOptions
 from preftune.config.sampling import RewardOptions, listed
 from preftune.data.examples import Example
 from preftune.data.layouts.columns import Columns
 from preftune.distributed import Distributed
+from preftune.rewards.api.reward import ApiJudgeReward
 from preftune.rewards.built_in import BUILT_IN, EnvironmentReward
 from preftune.rewards.combined import CombinedReward, RewardSource
 from preftune.rewards.functions import FunctionReward
@@ -22,21 +24,25 @@ def load_rewards(
     prompts: Sequence[Example],
     each: int,
     distributed: Distributed | None = None,
+    *,
+    dry_run: bool = False,
 ) -> CombinedReward:
-    """`prompts` are all that it will meet, with `each` completions."""
+    """`prompts` are all that it will meet, with `each` completions. A `dry_run` pays for no call."""
+    distributed = distributed or Distributed()
     functions = function_rewards(listed(options.reward_function), options.reward_timeout)
-    for function in functions:  # before any model is loaded
-        function.check(prompts, each)
+    judges: list[RewardSource] = []
+    if is_an_api_judge(options.judge):
+        judges.append(ApiJudgeReward(options, distributed.world_size, dry_run=dry_run))
+    for source in (*functions, *judges):  # before any model is loaded
+        source.check(prompts, each)
     models = model_rewards(options, columns)
-    judges = [] if options.judge is None else [JudgeReward(options, columns)]
-    for model in (*models, *judges):
+    local = [JudgeReward(options, columns)] if options.judge is not None and not judges else []
+    for model in (*models, *local):
         model.check(prompts, each)
-    sources = [*models, *functions, *judges]
+    sources = [*models, *functions, *judges, *local]
     if isinstance(options, EpisodeOptions) and options.environment:
         sources.append(EnvironmentReward(options.environment))
-    return CombinedReward(
-        sources, options.reward_weights, options.missing_eos_penalty, distributed or Distributed()
-    )
+    return CombinedReward(sources, options.reward_weights, options.missing_eos_penalty, distributed)
 
 
 def function_rewards(

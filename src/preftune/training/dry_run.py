@@ -7,6 +7,7 @@ from copy import copy, deepcopy
 from dataclasses import replace
 from functools import partial
 from itertools import cycle, islice
+from operator import attrgetter
 from tempfile import TemporaryDirectory
 from typing import Any, TypeVar
 
@@ -14,9 +15,12 @@ import numpy as np
 import torch
 
 from preftune.console import say
+from preftune.data.lazy import mapped
 from preftune.methods.base import BaseMethod
 from preftune.methods.online import OnlineMethod
+from preftune.rewards.api.reward import api_judge_in
 from preftune.training.folder import RunFolder
+from preftune.training.online_trainer import OnlineTrainer
 from preftune.training.plan import Plan
 from preftune.training.result import Run
 from preftune.training.resuming import ResumePoint
@@ -24,6 +28,7 @@ from preftune.training.trainer import Trainer, TrainerState
 
 M = TypeVar("M", bound=BaseMethod)
 
+_VERDICT_BUDGET = 512
 _TYPICAL_UPDATES = 2
 _HELD_OUT_ROWS = 16
 
@@ -95,10 +100,31 @@ def dry_run(trainer: Trainer) -> Run:
         "checkpoint_bytes": on_disk,
         "seconds": float(sum(seconds.values())),
         "seconds_by_part": {name: float(part) for name, part in seconds.items()},
-    }
+    } | _of_the_judge(trainer, trial, evaluations)
     return Run(
         trainer.folder.path, {"method": method.name, "dry_run": forecast}, None, trainer.spec.tokenizer
     )
+
+
+def _of_the_judge(trainer: Trainer, trial: Trainer, evaluations: int) -> dict[str, Any]:
+    """The calls to a judge behind an API. The trial makes none."""
+    if not (judge := api_judge_in(trainer.reward)):
+        return {}
+    method, plan = trainer.method, trainer.plan
+    prompts, held_out = (
+        mapped(attrgetter("example"), own) for own in (trainer.dataset, trainer.eval_dataset)
+    )
+    if not (isinstance(method, OnlineMethod) and isinstance(trial, OnlineTrainer)):
+        return {
+            "judge": judge.forecast(held_out, 2, getattr(method, "max_new_tokens", None) or _VERDICT_BUDGET)
+        }
+    budget, drawn = (
+        trial.generator.budgets[-1],
+        plan.steps * method.global_batch_size * method.sampling_rounds,
+    )
+    training = judge.forecast(prompts, method.completions_per_prompt, budget, drawn / len(prompts))
+    evaluating = judge.forecast(held_out, 2, budget, evaluations)
+    return {"judge": {key: own if key == "name" else own + evaluating[key] for key, own in training.items()}}
 
 
 def _cost_of(updates: Iterable[list[int]], costs: Any) -> float:

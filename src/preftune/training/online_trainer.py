@@ -36,7 +36,8 @@ from preftune.methods.online import OnlineMethod, Rollout, all_equal, overlong_p
 from preftune.models.devices import Compute
 from preftune.models.scoring.scorer import Scorer, Scores, require_finite, score_tokens
 from preftune.models.scoring.value_head import load_value_head
-from preftune.rewards.combined import CombinedReward, RewardContext, RewardNormalizer, Rewards
+from preftune.rewards.api.reward import api_judge_in
+from preftune.rewards.combined import CombinedReward, RewardContext, RewardNormalizer, Rewards, judged_places
 from preftune.run_format import MONITOR, NORMALIZER, ONLINE_STATE, from_stored, to_stored
 from preftune.tensors import to_device
 from preftune.training.checkpoints import State
@@ -123,10 +124,13 @@ class OnlineTrainer(Trainer):
             and (later := next(islice(self.plan.batches(), step, None), None))
         ):
             self.rollouts.start(self._prompts(later), later, step + 1, each, self.updates)
-        drawn = samples, self.reward(samples, self._reward_context())
+        drawn = self._rewarded(samples)
         if method.sampling_rounds == 1:
             return self.train_on(*drawn, stale=stale)
         return self.train_on(*self._with_varied_groups(*drawn, rows), stale=stale, drawn=drawn)
+
+    def _rewarded(self, samples: list[Sample]) -> tuple[list[Sample], Rewards]:
+        return self.reward(samples, self._reward_context()).of_judged_prompts(samples)
 
     def _prompts(self, rows: list[int]) -> list[Item]:
         return [self.dataset[row] for row in rows]
@@ -150,7 +154,7 @@ class OnlineTrainer(Trainer):
             samples, _ = self.rollouts.of_step(
                 self._prompts(more), more, step, method.completions_per_prompt, self.updates
             )
-            rewards = self.reward(samples, self._reward_context())
+            samples, rewards = self._rewarded(samples)
         return (kept, Rewards.joined(shares)) if kept else first
 
     def train_on(
@@ -356,17 +360,23 @@ class OnlineTrainer(Trainer):
         self._initial_samples = self._initial_samples or samples
         rewards = self.reward(samples, replace(self._reward_context(), opponents=self._initial_samples))
         self._initial_rewards = self._initial_rewards or rewards.totals
+        judged = judged_places(rewards.totals, self._initial_rewards)
+        initial = [self._initial_samples[place] for place in judged]
+        earlier = [self._initial_rewards[place] for place in judged]
         rollout = self.compute_rollout(samples)
         self.log_samples("eval", self._sample_lines(samples, rewards, rollout))
 
+        if len(judged) < len(samples):
+            samples, rewards = [samples[place] for place in judged], rewards.take(judged)
+            rollout = self.compute_rollout(samples)
         mean = Estimate.mean(rewards.totals)
-        gain = mean - Estimate.mean(self._initial_rewards)
+        gain = mean - Estimate.mean(earlier)
         units = units_of([s.example for s in samples], [s.plain for s in samples])
         metrics = {"n": len(samples), **self._rollout_metrics(samples, rewards, rollout)}
         metrics |= {"reward_interval": mean.interval(units)}
         if not self.state.step:
             return metrics
-        matches = list(map(Match.of, samples, self._initial_samples, rewards.totals, self._initial_rewards))
+        matches = list(map(Match.of, samples, initial, rewards.totals, earlier))
         change = {"gain": gain.value, "gain_interval": gain.interval(units)}
         return metrics | change | {"generated": describe_matches(matches)}
 
@@ -388,6 +398,8 @@ class OnlineTrainer(Trainer):
             custom = {name: own[index] for name, own in rewards.context.columns.items() if index < len(own)}
             line = sample.as_dict() | rewards.of_completion(index)
             line |= {"kl": kl[index]} if self.method.needs_reference else {}
+            if line["reward"] is None:
+                del line["reward"]
             lines.append(line | ({"custom": custom} if custom else {}))
         return lines
 
@@ -418,6 +430,7 @@ class OnlineTrainer(Trainer):
                 "Raise --max_new_tokens, or remove --mask_truncated_completions.",
             )
         facts = facts | {"updates": self.updates, "warnings": list(self._monitor.warnings.values())}
+        facts |= {"judge": own.judge.conclude()} if (own := api_judge_in(self.reward)) else {}
         return super().save(facts | ({"reward_inputs": self._reward_notes()} if self.dataset else {}))
 
     def _reward_notes(self) -> dict[str, dict[str, int]]:

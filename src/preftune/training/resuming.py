@@ -11,6 +11,7 @@ from typing import Any
 from xxhash import xxh3_64
 
 from preftune.config.importing import name_of
+from preftune.config.judging import API_JUDGE_OPTIONS
 from preftune.config.recipes import as_recipe
 from preftune.config.rollouts import ServerOptions
 from preftune.config.running import HubOptions, ScaleOptions, TrackerOptions
@@ -28,7 +29,7 @@ from preftune.training.folder import RunFolder
 
 _KNOWN_BY_CONTENT = {
     *("model", "base_model", "model_revision", "tokenizer", "ref_model", "reward_model", "reward_function"),
-    *("judge", "data", "eval_data", "dataset_revision", "chat_template", "tools"),
+    *("judge", "data", "eval_data", "dataset_revision", "chat_template", "tools", *API_JUDGE_OPTIONS),
 }
 _ONLY_ROUNDING = {
     *("max_batch_tokens", "fast_path", "attn_implementation", "use_cpu"),

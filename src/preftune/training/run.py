@@ -96,12 +96,19 @@ def make_trainer(method: BaseMethod, train: Split, held_out: Split | None, folde
             else sampler_factory(method, run.spec, both, budget, trains=True)
         )
         prompts = [prompt.example for prompt in (*dataset, *eval_dataset)]
-        reward = load_rewards(method, run.columns, prompts, method.completions_per_prompt, run.distributed)
+        reward = load_rewards(
+            method,
+            run.columns,
+            prompts,
+            method.completions_per_prompt,
+            run.distributed,
+            dry_run=method.dry_run,
+        )
         return OnlineTrainer(method, run, dataset, eval_dataset, make_sampler, reward)
     scorer = None
     if options := method.verdict_rewards:
         prompts = [item.example for item in eval_dataset]
-        scorer = load_rewards(options, run.columns, prompts, 2, run.distributed)
+        scorer = load_rewards(options, run.columns, prompts, 2, run.distributed, dry_run=method.dry_run)
     return Trainer(method, run, dataset, eval_dataset, make_local_sampler, scorer)
 
 

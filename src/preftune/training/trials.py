@@ -3,7 +3,7 @@
 import shutil
 from collections.abc import Iterable, Sequence
 from contextlib import closing
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from itertools import product
 from operator import eq, ge, le
 from pathlib import Path
@@ -11,6 +11,7 @@ from typing import Any, Literal
 
 import torch
 
+from preftune.config.training import WinRateOptions
 from preftune.data.splits.split import Split
 from preftune.errors import NotFinite
 from preftune.evaluation.diagnostics import collapse_in, has_hardly_moved
@@ -134,5 +135,5 @@ def _as_a_trial(method: BaseMethod, folder: Path) -> BaseMethod:
     )
     changes: dict[str, Any] = {name: getattr(BaseMethod, name) for name in defaults}
     if method.verdict_rewards:
-        changes |= dict.fromkeys(("reward_model", "reward_label", "reward_function", "judge"))
+        changes |= {own.name: own.default for own in fields(WinRateOptions)}
     return replace(method, output_dir=str(folder), resume=True, eval_steps=_EVALUATE_EVERY, **changes)

@@ -1,16 +1,14 @@
 """A reward model or a judge behind HTTP. Requests that wait together are scored together."""
 
 import asyncio
-import json
 import secrets
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import asdict, dataclass, field
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 from fastapi import Depends, FastAPI, Header, HTTPException, Request
-from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError
-from starlette.requests import ClientDisconnect
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt
 
 from preftune.config.serving import API_KEY, ServeOptions
 from preftune.console import say
@@ -18,8 +16,8 @@ from preftune.errors import BadRow, PreftuneError, described
 from preftune.evaluation.loaded import LoadedScorer
 from preftune.models.loading.weights import fingerprint
 from preftune.naming import short_name
+from preftune.web.bodies import CLIENT_LEFT, read_body
 
-Body = TypeVar("Body", bound=BaseModel)
 Messages = Annotated[list[dict[str, Any]], Field(fail_fast=True)]
 """Here and below: millions of wrong entries would otherwise make as many errors."""
 
@@ -27,7 +25,6 @@ _COMPLETIONS_AT_A_TIME = 128
 _MOST_FOR_A_JUDGE = 16
 """It is asked about every two of them."""
 _COPIES_OF_THE_LARGEST = 4
-_CLIENT_LEFT = 499
 
 
 class ScoreBody(BaseModel):
@@ -110,11 +107,11 @@ def make_app(scorer: LoadedScorer, options: ServeOptions, key: str) -> FastAPI:
 
     @app.post("/score", dependencies=[Depends(authorised)])
     async def score(request: Request) -> dict[str, Any]:
-        return await scored(request, await _read(request, ScoreBody, options.max_request_bytes))
+        return await scored(request, await read_body(request, ScoreBody, options.max_request_bytes))
 
     @app.post("/v1/rerank", dependencies=[Depends(authorised)])
     async def rerank(request: Request) -> dict[str, Any]:
-        body = await _read(request, RerankBody, options.max_request_bytes)
+        body = await read_body(request, RerankBody, options.max_request_bytes)
         found = await scored(request, ScoreBody(prompt=body.query, completions=[*body.documents]))
         results = [
             {"index": index, "relevance_score": value}
@@ -126,24 +123,6 @@ def make_app(scorer: LoadedScorer, options: ServeOptions, key: str) -> FastAPI:
     return app
 
 
-async def _read(request: Request, kind: type[Body], limit: int) -> Body:
-    """FastAPI would read a body of any size before it looks at it."""
-    content = bytearray()
-    try:
-        async for part in request.stream():
-            content += part
-            if len(content) > limit:
-                raise HTTPException(413, f"The request is over {limit:,} bytes. Send fewer or shorter texts.")
-        return kind.model_validate_json(content)
-    except ClientDisconnect:
-        raise HTTPException(_CLIENT_LEFT) from None
-    except ValidationError as error:
-        first = error.errors()[0]
-        place = f"{first['loc'][0]}: " if first["loc"] else ""
-        fields = json.dumps([name for name, own in kind.model_fields.items() if own.is_required()])
-        raise HTTPException(422, f"{place}{first['msg']}. Send a JSON object with {fields}.") from None
-
-
 async def _work(scorer: LoadedScorer, queue: asyncio.Queue[_Job]) -> None:
     """It never waits for a batch to fill: what arrives during one batch makes the next."""
     while True:
@@ -153,7 +132,7 @@ async def _work(scorer: LoadedScorer, queue: asyncio.Queue[_Job]) -> None:
         wanted = [job for job in jobs if not await job.request.is_disconnected()]
         results = iter(await asyncio.to_thread(_score, scorer, wanted))
         for job in jobs:
-            result = next(results) if any(job is own for own in wanted) else HTTPException(_CLIENT_LEFT)
+            result = next(results) if any(job is own for own in wanted) else HTTPException(CLIENT_LEFT)
             if not job.result.done():
                 job.result.set_result(result)
 

@@ -33,7 +33,7 @@ from preftune.data.layouts.logs import LogReader
 from preftune.data.layouts.names import FAULT_WORDS, PRAISE_WORDS, SCORE_WORDS
 from preftune.data.layouts.published import PUBLISHED_COLUMNS, Fields, published_as
 from preftune.data.layouts.recognition import Wanted, recognise
-from preftune.data.layouts.sampled import END_MARKS
+from preftune.data.layouts.sampled import END_MARKS, RATER_KIND, VOTE_END_MARKS
 from preftune.data.layouts.sanity import SAMPLE, Sanity, is_asked
 from preftune.data.layouts.survey import Survey
 from preftune.data.layouts.threads import gathered
@@ -230,6 +230,8 @@ class Reader:
     def _end_marks(self) -> list[str]:
         """A column for each completion, as `pairs` and `generate` write them."""
         marks = list(END_MARKS.get(self.layout.kind, ()))
+        if self.layout.kind is Rated and RATER_KIND in self.survey.headers:  # as `label` writes them
+            marks = list(END_MARKS[Demonstration] if self.layout.one_completion_a_row else VOTE_END_MARKS)
         if not marks or not self.survey.headers.keys() >= set(marks):
             return []
         words = {word_of(value) for mark in marks for value in self.survey.values(mark)}

@@ -15,6 +15,7 @@ from preftune.data.examples import (
     Opening,
     Pair,
     Rated,
+    Unranked,
 )
 from preftune.data.layouts.candidates import VERDICTS, Found
 from preftune.data.layouts.finder import Finder
@@ -60,12 +61,18 @@ def recognise(survey: Survey, finder: Finder, wanted: Wanted, options: ReadOptio
         named = sum(finder.is_named(name) for name in layout.required if name not in beside)
         own_names = all(name in survey.headers or finder.is_named(name) for name in layout.required)
         usable_as_it_is = layout.kind in wanted.kinds and layout.kind is not Opening
+        if layout.kind is Unranked and "completion" in layout.required:  # what `generate` has added counts
+            named += {"completion", "finished"} <= survey.headers.keys()
         return -named, not (plain_first and own_names and usable_as_it_is)
 
     fitting = ((own, finder.find(own.required, own.optional)) for own in sorted(layouts, key=precedence))
     layout, found = next(((layout, found) for layout, found in fitting if found), (None, None))
     has_rivals = layout and {"chosen", "good", "answers", "ranked"} & set(layout.required)
-    if not has_rivals and (log := _as_a_log(survey, finder, wanted, options, layout)):
+    if (
+        not has_rivals
+        and Unranked not in wanted.kinds
+        and (log := _as_a_log(survey, finder, wanted, options, layout))
+    ):
         return log
     if layout and found:
         if Pair in wanted.kinds and (layout.kind is Example or "ranked" in layout.required):
@@ -157,5 +164,6 @@ def _missing(survey: Survey, finder: Finder, layouts: list[Layout], wanted: Want
     return PreftuneError(
         f"{survey.where}: no column named {' or '.join(missing)}. The columns are {quote(present, 200)}.",
         (f"Rename {quote(guess)} to {missing[0]}. " if guess else "")
-        + f"This command needs {'; or '.join(needs)}. --columns says which column is which.",
+        + f"This command needs {'; or '.join(needs)}. --columns says which column is which."
+        + " To add completions to prompts, use `preftune generate`." * (Unranked in wanted.kinds),
     )

@@ -13,6 +13,9 @@ END_MARKS: dict[type[Example], tuple[str, ...]] = {
 
 SAMPLED_FROM, SCORED_BY = "sampled_from", "scored_by"
 SCORER_SEPARATOR = " + "
+RATER_KIND = "rater_kind"
+"""Who labelled a row: a `person` or a `model`."""
+VOTE_END_MARKS = ("a_finished", "b_finished")
 
 
 def made_by_pairs(columns: Collection[str]) -> bool:

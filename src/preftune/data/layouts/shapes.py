@@ -15,6 +15,7 @@ from preftune.data.examples import (
     Rated,
     Row,
     Text,
+    Unranked,
     is_trained_on,
 )
 from preftune.data.fields import read_label, read_list, read_margin, read_score
@@ -24,6 +25,7 @@ from preftune.data.messages import read_text
 from preftune.errors import BadRow, LeftOut
 
 _CONTEXT = ("prompt", "input", "system", "history", "tools")
+_UNRANKED = ("chosen", "rejected", "completion", "messages")
 
 
 @dataclass(frozen=True)
@@ -88,6 +90,19 @@ def _of_lists(row: Row, fields: Fields) -> Rated:
 def _ranked(row: Row, fields: Fields) -> Rated:
     completions = read_list("answers", fields["ranked"])
     return _rated(row, fields | {"answers": completions}, "ranks", list(range(len(completions))), sign=-1)
+
+
+def _unranked(row: Row, fields: Fields) -> Unranked:
+    """`generate` gives a row that it left out no completion."""
+    if "answers" in fields:
+        listed = enumerate(read_list("answers", fields["answers"]), 1)
+        given = {f"completion {number}": own for number, own in listed if own is not None}
+    else:
+        given = {name: own for name in _UNRANKED if (own := fields.get(name)) is not None}
+    if not given:
+        raise LeftOut("empty")
+    prompt, candidates = parted(asked(fields), given)
+    return Unranked(row=row, prompt=prompt, candidates=tuple(candidates))
 
 
 def _one_completion(fields: Fields) -> tuple[Text, Text]:
@@ -188,5 +203,9 @@ LAYOUTS = (
     Layout("the prompts of conversations", Example, ("messages",), _prompt_of_conversation, _OF_MESSAGES),
     Layout("the prompts of compared dialogues", Example, ("answers",), _prompt_of_completions, _OF_MESSAGES),
     Layout("texts", Opening, ("text",), _opening, ()),
+    Layout("answers to compare", Unranked, ("answers",), _unranked),
+    Layout("pairs", Unranked, ("chosen", "rejected"), _unranked),
+    Layout("prompts with answers", Unranked, ("prompt", "completion"), _unranked),
+    Layout("conversations", Unranked, ("messages",), _unranked, _OF_MESSAGES),
 )
 """The first that fits is taken. Before a row is built, a winner becomes scores, and an order ranks."""

@@ -5,12 +5,12 @@ from dataclasses import replace
 
 from preftune.config.reading import ReadOptions
 from preftune.data.cells import plain
-from preftune.data.examples import Demonstration, Example, Labelled, Pair, Row
+from preftune.data.examples import Demonstration, Example, Labelled, Pair, Row, Unranked
 from preftune.data.files.sources import Part
 from preftune.data.layouts.columns import Columns, root_of
 from preftune.data.layouts.reader import Reader, survey_of
 from preftune.data.layouts.recognition import Wanted
-from preftune.data.layouts.sampled import SAMPLED_FROM, SCORED_BY, SCORER_SEPARATOR, made_by_pairs
+from preftune.data.layouts.sampled import RATER_KIND, SAMPLED_FROM, SCORED_BY, SCORER_SEPARATOR, made_by_pairs
 from preftune.data.layouts.survey import Survey
 from preftune.data.row_log import RowLog
 from preftune.errors import PreftuneError
@@ -25,6 +25,8 @@ class Stream:
         self.row_log = row_log = RowLog(" + ".join(part.label for part in parts), options.skip_bad_rows)
         surveys = [survey_of(part, options, saved, row_log, gather=not wanted.row_by_row) for part in parts]
         self.columns = columns = _columns_of(surveys, options, saved, row_log)
+        for survey in surveys if Unranked not in wanted.kinds else ():
+            _note_who_labelled(survey, row_log)
         self.rows = sum(survey.count for survey in surveys)
         self._readers = [
             Reader(part.label, survey, _as_far_as_present(columns, survey), wanted, options, row_log)
@@ -75,16 +77,23 @@ def _columns_of(
         if columns.exceeds(options):
             row_log.remark("note", f"reading {row_log.source} as the model was trained: {columns}")
         columns.require_in(present, own[0].where)
-    for survey in (survey for survey in surveys if survey not in own):
-        named = (name for cell in survey.values(SCORED_BY) for name in cell.split(SCORER_SEPARATOR))
-        row_log.scorers = sorted({*row_log.scorers, *named})
-        if columns != Columns():
-            row_log.remark(
-                "note",
-                f"the rows that `preftune pairs` wrote are read as they are, and not so: {columns}\n"
-                f"Their prompts are whole. To change that, remove the column {SAMPLED_FROM}.",
-            )
+    if len(own) < len(surveys) and columns != Columns():
+        row_log.remark(
+            "note",
+            f"the rows that `preftune pairs` wrote are read as they are, and not so: {columns}\n"
+            f"Their prompts are whole. To change that, remove the column {SAMPLED_FROM}.",
+        )
     return columns
+
+
+def _note_who_labelled(survey: Survey, row_log: RowLog) -> None:
+    by_a_model = RATER_KIND in survey.headers and "model" in survey.values(RATER_KIND)
+    if by_a_model or made_by_pairs(survey.headers):
+        named = {name for cell in survey.values(SCORED_BY) for name in cell.split(SCORER_SEPARATOR)}
+        row_log.scorers = sorted({*row_log.scorers, *named})
+        if by_a_model:
+            names = {name.rpartition("@")[0] or name for name in named} or {"a model"}
+            row_log.model_labelled_by = sorted({*row_log.model_labelled_by, *names})
 
 
 def _as_far_as_present(columns: Columns, survey: Survey) -> Columns:

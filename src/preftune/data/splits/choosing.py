@@ -42,6 +42,10 @@ def sources_of(options: ReadOptions, *, by_column: bool) -> list[Source]:
     return [(by_column and by_split_column(source, column, dialect)) or source for source in sources]
 
 
+def inference_parts(options: SplitChoice) -> list[Part]:
+    return _parts(sources_of(options, by_column=bool(options.split)), options.split, "--split", held_out=True)
+
+
 def inference_split(
     options: SplitChoice,
     kinds: Kinds,
@@ -51,9 +55,7 @@ def inference_split(
     richest: bool = False,
 ) -> Split:
     """The rows of files are kept on disk. With `row_by_row`, each example is one whole row."""
-    parts = _parts(
-        sources_of(options, by_column=bool(options.split)), options.split, "--split", held_out=True
-    )
+    parts = inference_parts(options)
     stream = Stream(parts, options, Wanted(kinds, richest, row_by_row), saved)
     examples: Sequence[Example]
     rows: Sequence[Row]
@@ -169,6 +171,7 @@ def hold_out(train: Split, fraction: float, options: TrainOptions) -> Split | No
     held.row_log = RowLog(
         f"held out of {train.row_log.source}", options.skip_bad_rows, read=len(held.examples)
     )
+    held.row_log.model_labelled_by = train.row_log.model_labelled_by
     return held
 
 

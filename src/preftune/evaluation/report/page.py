@@ -147,6 +147,9 @@ def headlines_of(runs: dict[str, History]) -> Iterator[Whiskers]:
 
 def win_rates_of(comparison: Metrics) -> Whiskers:
     marks = [Mark("all prompts", comparison["win_rate"], comparison["interval"], 0)]
+    for label, name in (("by people alone", "people"), ("corrected by people", "corrected")):
+        if f"{name}_win_rate" in comparison:
+            marks.append(Mark(label, comparison[f"{name}_win_rate"], comparison[f"{name}_interval"], 1))
     if "similar_length_win_rate" in comparison:
         marks.append(
             Mark(

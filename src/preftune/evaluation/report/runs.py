@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from preftune.config.importing import name_of
 from preftune.config.recipes import changed, written
-from preftune.data.row_log import DROPS, NOTES, unknown_shares
+from preftune.data.row_log import DROPS, NOTES, model_labelled, unknown_shares
 from preftune.evaluation import diagnostics, verdicts
 from preftune.evaluation.history import History
 from preftune.evaluation.text import generated_tables
@@ -113,12 +113,14 @@ class RunView:
     def remarks(self) -> list[str]:
         summary = self.run.summary
         unknown = summary.get("rows", {}).get("unknown_tokens")
+        raters = summary.get("rows", {}).get("model_labelled_by")
         of_rewards = [
             f"for {name}, {NOTES.get(key, key)} ({number:,} times)"
             for name, noted in summary.get("reward_inputs", {}).items()
             for key, number in noted.items()
         ]
         return [
+            *([f"The training rows are {model_labelled(raters)}."] if raters else []),
             *summary.get("data_warnings", []),
             *([unknown_shares(unknown)] if unknown else []),
             *of_rewards,
@@ -191,8 +193,8 @@ def _facing(*completions: tuple[str, dict[str, Any]]) -> list[Side]:
         Side(
             label,
             row["completion"] + ("" if row["finished"] else " …"),
-            f"reward {row['reward']:+.2f}" if rewards else "",
-            ahead=bool(rewards) and row["reward"] > min(rewards),
+            f"reward {row['reward']:+.2f}" if "reward" in row else "",
+            ahead="reward" in row and row["reward"] > min(rewards),
             turns=[*_turns_shown(row)],
         )
         for label, row in completions

@@ -11,6 +11,7 @@ from preftune.data.layouts.columns import Columns
 from preftune.data.processors.base import ProcessorConfig
 from preftune.data.processors.framing import language_tokens
 from preftune.data.processors.judging import JudgeProcessor
+from preftune.data.row_log import model_labelled
 from preftune.data.transcripts import to_transcript
 from preftune.evaluation.text import markdown_table
 from preftune.methods import METHODS
@@ -31,12 +32,14 @@ def model_card(
     base = short_name(info.name, "model") if Path(info.name).exists() else info.name
     kind = "reward model" if method.role == "reward" else method.role
     updates = count(summary.get("updates", summary["steps"]), "update")
+    raters = summary["rows"].get("model_labelled_by")
     sections = [
         _header(spec, [method.name], info.name, adapter=adapter),
         f"# {base}, trained with {_trained_with(method.name, method.loss_name)}",
         f"{'An adapter for a' if adapter else 'A'} {kind}, "
         f"trained for {updates} on {count(summary['rows']['used'], 'row')} of "
         f"`{short_name(method.data, 'data')}`."
+        + (f" They are {model_labelled(raters)}." if raters else "")
         + (f" Its base was quantised: {kind_of_base}." if kind_of_base else ""),
         *(
             ["## Held-out results", summary["verdict"], markdown_table(summary["eval"])]

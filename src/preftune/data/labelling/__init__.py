@@ -1,0 +1,1 @@
+"""Completions that are to be labelled, and the votes on them."""
