@@ -24,3 +24,5 @@ Metrics = dict[str, Any]
 
 Sharding = Literal["nothing", "optimizer", "gradients", "weights"]
 """What an engine spreads over the processes. Each includes those before it."""
+Output = int | tuple[float, ...]
+"""Which of a classifier's outputs is the reward, or the weight of each."""

@@ -61,6 +61,7 @@ RECORD: Keys = {
     "loss_function": "loss_function",
     "base_fingerprint": "base_fingerprint",
     "reference_fingerprint": "reference_fingerprint",
+    "criterion_column": "criterion_column",
 }
 PROCESSOR_CONFIG: Keys = {
     "max_length": "max_length",

@@ -47,7 +47,7 @@ def test_mistakes(cli, arguments, message):
         ("preftune re", ["reward", "report", "recipes"]),
         ("preftune dpo --loss", ["--loss_function", "--loss_type"]),
         ("preftune ppo --loss", []),
-        ("preftune dpo --loss_type si", ["sigmoid", "simpo"]),
+        ("preftune dpo --loss_type si", ["sigmoid", "simpo", "sigmoid_norm"]),
         ("preftune kto --config kto", ["kto-chat", "kto-chat-small", "kto mine.yaml"]),
         ("preftune recipes grpo-s", ["grpo-sentiment-small"]),
         ("preftune dpo --data k", []),  # left to the shell's own completion of files

@@ -33,6 +33,8 @@ TRAIN, UNSEEN = pairs(0, 96), pairs(1, 60)
         ("dpo", "llama", {"loss_type": "ipo"}),
         ("dpo", "llama", {"loss_type": "hinge"}),
         ("dpo", "llama", {"loss_type": "simpo"}),
+        ("dpo", "llama", {"loss_type": "sigmoid_norm"}),
+        ("dpo", "llama", {"loss_type": ["robust", "apo_zero", "sft"], "label_smoothing": 0.1}),
         ("dpo", "bart", {}),
         ("orpo", "llama", {}),
         ("orpo", "flan-t5", {"use_peft": True}),

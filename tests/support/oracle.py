@@ -76,21 +76,38 @@ def pair_log_probs(model, tokenizer, rows):
     ]
 
 
-def dpo_loss(
-    policy, reference, loss_type="sigmoid", beta=0.1, label_smoothing=0.0, simpo_gamma=0.5, sft_weight=0.0
-):
+def dpo_loss(policy, reference, loss_type="sigmoid", loss_weights=None, **settings):
     """From two results of `pair_log_probs`."""
-    total = 0
+    names = [loss_type] if isinstance(loss_type, str) else loss_type
+    weighted = zip(loss_weights or [1] * len(names), names, strict=True)
+    return sum(weight * one_dpo_loss(policy, reference, name, **settings) for weight, name in weighted)
+
+
+def one_dpo_loss(
+    policy, reference, loss_type, beta=0.1, label_smoothing=0.0, simpo_gamma=0.5, sft_weight=0.0
+):
+    total, wrong = 0, label_smoothing
     for ((good, n_good), (bad, n_bad)), ((ref_good, _), (ref_bad, _)) in zip(policy, reference, strict=True):
-        h = beta * ((good - ref_good) - (bad - ref_bad))
+        r_good, r_bad = beta * (good - ref_good), beta * (bad - ref_bad)
+        h = r_good - r_bad
         if loss_type == "simpo":
             h = beta * good / n_good - beta * bad / n_bad - simpo_gamma
+        elif loss_type == "sigmoid_norm":
+            h = r_good / n_good - r_bad / n_bad
         if loss_type == "ipo":
             total += ((good - ref_good) / n_good - (bad - ref_bad) / n_bad - 1 / (2 * beta)) ** 2
         elif loss_type == "hinge":
             total += (1 - h).clamp(min=0)
+        elif loss_type == "robust":
+            total += ((1 - wrong) * -log_sigmoid(h) - wrong * -log_sigmoid(-h)) / (1 - 2 * wrong)
+        elif loss_type == "apo_zero":
+            total += 1 - log_sigmoid(r_good).exp() + log_sigmoid(r_bad).exp()
+        elif loss_type == "apo_down":
+            total += 1 + log_sigmoid(r_good).exp() - log_sigmoid(h).exp()
+        elif loss_type == "sft":
+            total += -good / n_good
         else:
-            total += -(1 - label_smoothing) * log_sigmoid(h) - label_smoothing * log_sigmoid(-h)
+            total += -(1 - wrong) * log_sigmoid(h) - wrong * log_sigmoid(-h)
         total += sft_weight * -good / n_good
     return total / len(policy)
 

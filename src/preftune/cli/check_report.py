@@ -1,17 +1,22 @@
 """What `check` found, for a person."""
 
 from collections.abc import Iterator
+from textwrap import fill, indent
 
 from preftune.console import count, printable
 from preftune.data.row_log import DROPS, NOTES, unknown_shares
 from preftune.data.splits.findings import REMARKS
+from preftune.evaluation.text import LINES, aligned, baseline_table, remarks_on_labels
 from preftune.kinds import Metrics
 
 _PLACES_SHOWN = 5
+_WIDTH, _FULL_BAR = 110, 60
 
 
 def check_report(report: Metrics) -> str:
     blocks = ["\n".join(_of_split(split, report["source"])) for split in (report, *report["other_splits"])]
+    if report["baselines"]:
+        blocks += _of_the_labels(report["baselines"])
     if report["suggested"]:
         rows = ", ".join(f"{number:,} for {name}" for name, number in report["methods"].items())
         blocks.append(f"Rows to train on: {rows}. Start with `preftune {report['suggested']}`.")
@@ -57,6 +62,21 @@ def _of_split(split: Metrics, first: str) -> Iterator[str]:
             yield from (f"      {place}" for place in own["where"][:_PLACES_SHOWN])
             if (more := own["count"] - _PLACES_SHOWN) > 0:
                 yield f"      and {more:,} more; see --json"
+
+
+def _of_the_labels(labels: Metrics) -> Iterator[str]:
+    show, doubtful = LINES[labels["metric"]].show, labels["likely_mislabelled"]
+    yield f"What the labels can teach, cross-validated on {labels['n']:,} of them:"
+    yield indent(aligned(baseline_table(labels)), "  ")
+    curve = [
+        [f"{rows:,} rows", show(value), "#" * round(_FULL_BAR * (2 * value - 1))]
+        for rows, value in labels["curve"]
+    ]
+    yield indent(aligned([["words, after", "", ""], *curve]), "  ")
+    yield from (fill(remark, _WIDTH, break_on_hyphens=False) for remark in remarks_on_labels(labels))
+    if doubtful["count"]:
+        heading = f"By their words, these {doubtful['count']:,} may be mislabelled (--json has them all):"
+        yield "\n".join([heading, *(f"  {place}" for place in doubtful["where"][:_PLACES_SHOWN])])
 
 
 def _of_row(row: Metrics) -> str:

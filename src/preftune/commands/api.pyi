@@ -220,9 +220,10 @@ def sft(
     load_best_model_at_end: bool = False, metric_for_best_model: str | None = None, greater_is_better: bool | None = None, early_stopping_patience: int | None = None,
     early_stopping_threshold: float = 0.0, fsdp: bool = False, deepspeed: Settings | None = None, report_to: Names = 'none', run_name: str | None = None, project: str | None = None,
     entity: str | None = None, callbacks: Functions | None = None, push_to_hub: bool = False, hub_model_id: str | None = None, hub_private_repo: bool = True, predict_with_generate: bool | None = None,
-    max_new_tokens: int | None = None, num_beams: int = 1, logged_samples: int = 4, ref_model: ModelSource | None = None, loss_function: Function | None = None, rubric: Location | None = None,
-    judge_base_url: str | None = None, judge_kwargs: dict[str, Any] | None = None, judge_concurrency: int = 8, judge_timeout: float = 120.0, judge_max_calls: int | None = None,
-    judge_max_failures: float = 0.1, reward_model: Models | None = None, reward_label: Labels | None = None, reward_function: Functions | None = None, judge: ModelSource | None = None,
+    max_new_tokens: int | None = None, num_beams: int = 1, logged_samples: int = 4, ref_model: ModelSource | None = None, loss_function: Function | None = None,
+    criterion_weights: dict[str, Any] | None = None, rubric: Location | None = None, judge_base_url: str | None = None, judge_kwargs: dict[str, Any] | None = None, judge_concurrency: int = 8,
+    judge_timeout: float = 120.0, judge_max_calls: int | None = None, judge_max_failures: float = 0.1, reward_model: Models | None = None, reward_label: Labels | None = None,
+    reward_function: Functions | None = None, judge: ModelSource | None = None,
 ) -> Run:
     r"""Fine-tune a policy on text or on good completions.
 
@@ -353,6 +354,7 @@ def sft(
         logged_samples: held-out prompts whose completions, before and after, go to samples.jsonl; 0 generates nothing, so the verdict cannot check them (default: 4)
         ref_model: the model to stay close to (default: model as it is at the start)
         loss_function: replaces the method's loss: a function from a preftune.Batch to a loss per row, as file.py:name
+        criterion_weights: the weight of each head in the reward, as in {"helpful": 1, "safe": 2}; 0 for one not named
         rubric: a text file that says what makes a completion good (default: correct, helpful and safe)
         judge_base_url: the server, such as http://localhost:11434/v1 (default: OPENAI_BASE_URL, else OpenAI's)
         judge_kwargs: more fields for each request, as in {"max_tokens": 4096}; null leaves one out
@@ -389,6 +391,7 @@ def reward(
     load_best_model_at_end: bool = False, metric_for_best_model: str | None = None, greater_is_better: bool | None = None, early_stopping_patience: int | None = None,
     early_stopping_threshold: float = 0.0, fsdp: bool = False, deepspeed: Settings | None = None, report_to: Names = 'none', run_name: str | None = None, project: str | None = None,
     entity: str | None = None, callbacks: Functions | None = None, push_to_hub: bool = False, hub_model_id: str | None = None, hub_private_repo: bool = True, loss_function: Function | None = None,
+    fit_head: Literal['only', 'first'] | None = None, num_hidden_layers: int | None = None, criterion_column: str | None = None, length_control: bool = False, pointwise: bool = False,
     center_rewards_coefficient: float = 0.0,
 ) -> Run:
     r"""Train a reward model on pairs.
@@ -515,6 +518,11 @@ def reward(
         hub_model_id: the repository (default: the folder's name, under your account)
         hub_private_repo: false lets it be public (default: True)
         loss_function: replaces the method's loss: a function from a preftune.Batch to a loss per row, as file.py:name
+        fit_head: fit the head on frozen states, with a cross-validated penalty: only that, or then fine-tune [only, first]
+        num_hidden_layers: keep only the model's first layers; a head often reads the middle best
+        criterion_column: with fit_head only, a head for each value of this column, such as subset
+        length_control: explain what length can by a term of its own, which the reward then goes without
+        pointwise: learn from each completion's thumb, or with threshold its score, and not from pairs
         center_rewards_coefficient: weight of (chosen + rejected)², which keeps rewards around zero (default: 0.0)
     """
 
@@ -693,10 +701,12 @@ def dpo(
     load_best_model_at_end: bool = False, metric_for_best_model: str | None = None, greater_is_better: bool | None = None, early_stopping_patience: int | None = None,
     early_stopping_threshold: float = 0.0, fsdp: bool = False, deepspeed: Settings | None = None, report_to: Names = 'none', run_name: str | None = None, project: str | None = None,
     entity: str | None = None, callbacks: Functions | None = None, push_to_hub: bool = False, hub_model_id: str | None = None, hub_private_repo: bool = True, predict_with_generate: bool | None = None,
-    max_new_tokens: int | None = None, num_beams: int = 1, logged_samples: int = 4, ref_model: ModelSource | None = None, loss_function: Function | None = None, rubric: Location | None = None,
-    judge_base_url: str | None = None, judge_kwargs: dict[str, Any] | None = None, judge_concurrency: int = 8, judge_timeout: float = 120.0, judge_max_calls: int | None = None,
-    judge_max_failures: float = 0.1, reward_model: Models | None = None, reward_label: Labels | None = None, reward_function: Functions | None = None, judge: ModelSource | None = None,
-    loss_type: Literal['sigmoid', 'ipo', 'hinge', 'simpo'] = 'sigmoid', beta: float | None = None, label_smoothing: float = 0.0, simpo_gamma: float = 0.5, sft_weight: float = 0.0,
+    max_new_tokens: int | None = None, num_beams: int = 1, logged_samples: int = 4, ref_model: ModelSource | None = None, loss_function: Function | None = None,
+    criterion_weights: dict[str, Any] | None = None, rubric: Location | None = None, judge_base_url: str | None = None, judge_kwargs: dict[str, Any] | None = None, judge_concurrency: int = 8,
+    judge_timeout: float = 120.0, judge_max_calls: int | None = None, judge_max_failures: float = 0.1, reward_model: Models | None = None, reward_label: Labels | None = None,
+    reward_function: Functions | None = None, judge: ModelSource | None = None,
+    loss_type: Literal['sigmoid', 'ipo', 'hinge', 'simpo', 'sigmoid_norm', 'robust', 'apo_zero', 'apo_down', 'sft'] | list[str] = 'sigmoid', loss_weights: list[float] | None = None,
+    beta: float | None = None, label_smoothing: float = 0.0, simpo_gamma: float = 0.5, sft_weight: float = 0.0,
 ) -> Run:
     r"""Train a policy on pairs, with DPO, IPO or SimPO.
 
@@ -827,6 +837,7 @@ def dpo(
         logged_samples: held-out prompts whose completions, before and after, go to samples.jsonl; 0 generates nothing, so the verdict cannot check them (default: 4)
         ref_model: the model to stay close to (default: model as it is at the start)
         loss_function: replaces the method's loss: a function from a preftune.Batch to a loss per row, as file.py:name
+        criterion_weights: the weight of each head in the reward, as in {"helpful": 1, "safe": 2}; 0 for one not named
         rubric: a text file that says what makes a completion good (default: correct, helpful and safe)
         judge_base_url: the server, such as http://localhost:11434/v1 (default: OPENAI_BASE_URL, else OpenAI's)
         judge_kwargs: more fields for each request, as in {"max_tokens": 4096}; null leaves one out
@@ -838,9 +849,10 @@ def dpo(
         reward_label: for a classifier, the label whose logit is the reward
         reward_function: one or more functions, as file.py:name or module:name
         judge: a judge, local or as openai:MODEL, which sees each two completions in both orders
-        loss_type: simpo needs no reference [sigmoid, ipo, hinge, simpo] (default: sigmoid)
-        beta: higher stays closer to the reference (default: 0.1, or 2 for simpo)
-        label_smoothing: share of labels taken to be wrong (sigmoid and simpo) (default: 0.0)
+        loss_type: one, or several to add up; simpo needs no reference [sigmoid, ipo, hinge, simpo, sigmoid_norm, robust, apo_zero, apo_down, sft] (default: sigmoid)
+        loss_weights: one for each loss (default: 1 each)
+        beta: higher stays closer to the reference (default: 0.1; 2 for simpo, 5 for sigmoid_norm)
+        label_smoothing: share of labels taken to be wrong (sigmoid, sigmoid_norm, robust, simpo) (default: 0.0)
         simpo_gamma: simpo's target margin (default: 0.5)
         sft_weight: weight of the chosen completion's per-token loss (default: 0.0) (also rpo_alpha)
     """
@@ -868,9 +880,10 @@ def orpo(
     load_best_model_at_end: bool = False, metric_for_best_model: str | None = None, greater_is_better: bool | None = None, early_stopping_patience: int | None = None,
     early_stopping_threshold: float = 0.0, fsdp: bool = False, deepspeed: Settings | None = None, report_to: Names = 'none', run_name: str | None = None, project: str | None = None,
     entity: str | None = None, callbacks: Functions | None = None, push_to_hub: bool = False, hub_model_id: str | None = None, hub_private_repo: bool = True, predict_with_generate: bool | None = None,
-    max_new_tokens: int | None = None, num_beams: int = 1, logged_samples: int = 4, ref_model: ModelSource | None = None, loss_function: Function | None = None, rubric: Location | None = None,
-    judge_base_url: str | None = None, judge_kwargs: dict[str, Any] | None = None, judge_concurrency: int = 8, judge_timeout: float = 120.0, judge_max_calls: int | None = None,
-    judge_max_failures: float = 0.1, reward_model: Models | None = None, reward_label: Labels | None = None, reward_function: Functions | None = None, judge: ModelSource | None = None, beta: float = 0.1,
+    max_new_tokens: int | None = None, num_beams: int = 1, logged_samples: int = 4, ref_model: ModelSource | None = None, loss_function: Function | None = None,
+    criterion_weights: dict[str, Any] | None = None, rubric: Location | None = None, judge_base_url: str | None = None, judge_kwargs: dict[str, Any] | None = None, judge_concurrency: int = 8,
+    judge_timeout: float = 120.0, judge_max_calls: int | None = None, judge_max_failures: float = 0.1, reward_model: Models | None = None, reward_label: Labels | None = None,
+    reward_function: Functions | None = None, judge: ModelSource | None = None, beta: float = 0.1,
 ) -> Run:
     r"""Train a policy on pairs, without a reference.
 
@@ -1001,6 +1014,7 @@ def orpo(
         logged_samples: held-out prompts whose completions, before and after, go to samples.jsonl; 0 generates nothing, so the verdict cannot check them (default: 4)
         ref_model: the model to stay close to (default: model as it is at the start)
         loss_function: replaces the method's loss: a function from a preftune.Batch to a loss per row, as file.py:name
+        criterion_weights: the weight of each head in the reward, as in {"helpful": 1, "safe": 2}; 0 for one not named
         rubric: a text file that says what makes a completion good (default: correct, helpful and safe)
         judge_base_url: the server, such as http://localhost:11434/v1 (default: OPENAI_BASE_URL, else OpenAI's)
         judge_kwargs: more fields for each request, as in {"max_tokens": 4096}; null leaves one out
@@ -1038,10 +1052,10 @@ def kto(
     load_best_model_at_end: bool = False, metric_for_best_model: str | None = None, greater_is_better: bool | None = None, early_stopping_patience: int | None = None,
     early_stopping_threshold: float = 0.0, fsdp: bool = False, deepspeed: Settings | None = None, report_to: Names = 'none', run_name: str | None = None, project: str | None = None,
     entity: str | None = None, callbacks: Functions | None = None, push_to_hub: bool = False, hub_model_id: str | None = None, hub_private_repo: bool = True, predict_with_generate: bool | None = None,
-    max_new_tokens: int | None = None, num_beams: int = 1, logged_samples: int = 4, ref_model: ModelSource | None = None, loss_function: Function | None = None, rubric: Location | None = None,
-    judge_base_url: str | None = None, judge_kwargs: dict[str, Any] | None = None, judge_concurrency: int = 8, judge_timeout: float = 120.0, judge_max_calls: int | None = None,
-    judge_max_failures: float = 0.1, reward_model: Models | None = None, reward_label: Labels | None = None, reward_function: Functions | None = None, judge: ModelSource | None = None, beta: float = 0.1,
-    desirable_weight: float | None = None, undesirable_weight: float | None = None,
+    max_new_tokens: int | None = None, num_beams: int = 1, logged_samples: int = 4, ref_model: ModelSource | None = None, loss_function: Function | None = None,
+    criterion_weights: dict[str, Any] | None = None, rubric: Location | None = None, judge_base_url: str | None = None, judge_kwargs: dict[str, Any] | None = None, judge_concurrency: int = 8,
+    judge_timeout: float = 120.0, judge_max_calls: int | None = None, judge_max_failures: float = 0.1, reward_model: Models | None = None, reward_label: Labels | None = None,
+    reward_function: Functions | None = None, judge: ModelSource | None = None, beta: float = 0.1, desirable_weight: float | None = None, undesirable_weight: float | None = None,
 ) -> Run:
     r"""Train a policy on completions labelled good or bad.
 
@@ -1172,6 +1186,7 @@ def kto(
         logged_samples: held-out prompts whose completions, before and after, go to samples.jsonl; 0 generates nothing, so the verdict cannot check them (default: 4)
         ref_model: the model to stay close to (default: model as it is at the start)
         loss_function: replaces the method's loss: a function from a preftune.Batch to a loss per row, as file.py:name
+        criterion_weights: the weight of each head in the reward, as in {"helpful": 1, "safe": 2}; 0 for one not named
         rubric: a text file that says what makes a completion good (default: correct, helpful and safe)
         judge_base_url: the server, such as http://localhost:11434/v1 (default: OPENAI_BASE_URL, else OpenAI's)
         judge_kwargs: more fields for each request, as in {"max_tokens": 4096}; null leaves one out
@@ -1212,8 +1227,8 @@ def ppo(
     early_stopping_threshold: float = 0.0, fsdp: bool = False, deepspeed: Settings | None = None, report_to: Names = 'none', run_name: str | None = None, project: str | None = None,
     entity: str | None = None, callbacks: Functions | None = None, push_to_hub: bool = False, hub_model_id: str | None = None, hub_private_repo: bool = True, ref_model: ModelSource | None = None,
     prompt_tokens: list[int] | None = None, min_text_length: int = 0, max_new_tokens: int | None = None, min_reply_budget: int | None = None, judge_template: str | None = None,
-    judge_labels: list[str] | None = None, rubric: Location | None = None, judge_base_url: str | None = None, judge_kwargs: dict[str, Any] | None = None, judge_concurrency: int = 8,
-    judge_timeout: float = 120.0, judge_max_calls: int | None = None, judge_max_failures: float = 0.1, reward_model: Models | None = None, reward_label: Labels | None = None,
+    judge_labels: list[str] | None = None, criterion_weights: dict[str, Any] | None = None, rubric: Location | None = None, judge_base_url: str | None = None, judge_kwargs: dict[str, Any] | None = None,
+    judge_concurrency: int = 8, judge_timeout: float = 120.0, judge_max_calls: int | None = None, judge_max_failures: float = 0.1, reward_model: Models | None = None, reward_label: Labels | None = None,
     reward_function: Functions | None = None, reward_timeout: float | None = None, judge: ModelSource | None = None, reference_column: str | None = None, reward_weights: list[float] | None = None,
     missing_eos_penalty: float = 0.0, system_prompt: str | None = None, tools: Functions | None = None, environment: Function | None = None, max_turns: int = 8, tool_timeout: float = 60.0,
     use_vllm: bool | None = None, vllm_server_base_url: str | None = None, vllm_server_timeout: float = 1200.0, vllm_sync_dir: Location | None = None, max_sampler_logp_gap: float | None = None,
@@ -1352,6 +1367,7 @@ def ppo(
         min_reply_budget: draw each row's budget between this and max_new_tokens
         judge_template: the question, with {prompt}, {a} and {b} (default: as trained, else 'POST: {prompt}\n\nRESPONSE A: {a}\n\nRESPONSE B: {b}\n\nWhich response is better? RESPONSE')
         judge_labels: the two verdicts, for {a} and for {b} (default: as trained, else A B)
+        criterion_weights: the weight of each head in the reward, as in {"helpful": 1, "safe": 2}; 0 for one not named
         rubric: a text file that says what makes a completion good (default: correct, helpful and safe)
         judge_base_url: the server, such as http://localhost:11434/v1 (default: OPENAI_BASE_URL, else OpenAI's)
         judge_kwargs: more fields for each request, as in {"max_tokens": 4096}; null leaves one out
@@ -1424,8 +1440,8 @@ def grpo(
     early_stopping_threshold: float = 0.0, fsdp: bool = False, deepspeed: Settings | None = None, report_to: Names = 'none', run_name: str | None = None, project: str | None = None,
     entity: str | None = None, callbacks: Functions | None = None, push_to_hub: bool = False, hub_model_id: str | None = None, hub_private_repo: bool = True, ref_model: ModelSource | None = None,
     prompt_tokens: list[int] | None = None, min_text_length: int = 0, max_new_tokens: int | None = None, min_reply_budget: int | None = None, judge_template: str | None = None,
-    judge_labels: list[str] | None = None, rubric: Location | None = None, judge_base_url: str | None = None, judge_kwargs: dict[str, Any] | None = None, judge_concurrency: int = 8,
-    judge_timeout: float = 120.0, judge_max_calls: int | None = None, judge_max_failures: float = 0.1, reward_model: Models | None = None, reward_label: Labels | None = None,
+    judge_labels: list[str] | None = None, criterion_weights: dict[str, Any] | None = None, rubric: Location | None = None, judge_base_url: str | None = None, judge_kwargs: dict[str, Any] | None = None,
+    judge_concurrency: int = 8, judge_timeout: float = 120.0, judge_max_calls: int | None = None, judge_max_failures: float = 0.1, reward_model: Models | None = None, reward_label: Labels | None = None,
     reward_function: Functions | None = None, reward_timeout: float | None = None, judge: ModelSource | None = None, reference_column: str | None = None, reward_weights: list[float] | None = None,
     missing_eos_penalty: float = 0.0, system_prompt: str | None = None, tools: Functions | None = None, environment: Function | None = None, max_turns: int = 8, tool_timeout: float = 60.0,
     use_vllm: bool | None = None, vllm_server_base_url: str | None = None, vllm_server_timeout: float = 1200.0, vllm_sync_dir: Location | None = None, max_sampler_logp_gap: float | None = None,
@@ -1565,6 +1581,7 @@ def grpo(
         min_reply_budget: draw each row's budget between this and max_new_tokens
         judge_template: the question, with {prompt}, {a} and {b} (default: as trained, else 'POST: {prompt}\n\nRESPONSE A: {a}\n\nRESPONSE B: {b}\n\nWhich response is better? RESPONSE')
         judge_labels: the two verdicts, for {a} and for {b} (default: as trained, else A B)
+        criterion_weights: the weight of each head in the reward, as in {"helpful": 1, "safe": 2}; 0 for one not named
         rubric: a text file that says what makes a completion good (default: correct, helpful and safe)
         judge_base_url: the server, such as http://localhost:11434/v1 (default: OPENAI_BASE_URL, else OpenAI's)
         judge_kwargs: more fields for each request, as in {"max_tokens": 4096}; null leaves one out
@@ -1639,8 +1656,8 @@ def online_dpo(
     early_stopping_threshold: float = 0.0, fsdp: bool = False, deepspeed: Settings | None = None, report_to: Names = 'none', run_name: str | None = None, project: str | None = None,
     entity: str | None = None, callbacks: Functions | None = None, push_to_hub: bool = False, hub_model_id: str | None = None, hub_private_repo: bool = True, ref_model: ModelSource | None = None,
     prompt_tokens: list[int] | None = None, min_text_length: int = 0, max_new_tokens: int | None = None, min_reply_budget: int | None = None, judge_template: str | None = None,
-    judge_labels: list[str] | None = None, rubric: Location | None = None, judge_base_url: str | None = None, judge_kwargs: dict[str, Any] | None = None, judge_concurrency: int = 8,
-    judge_timeout: float = 120.0, judge_max_calls: int | None = None, judge_max_failures: float = 0.1, reward_model: Models | None = None, reward_label: Labels | None = None,
+    judge_labels: list[str] | None = None, criterion_weights: dict[str, Any] | None = None, rubric: Location | None = None, judge_base_url: str | None = None, judge_kwargs: dict[str, Any] | None = None,
+    judge_concurrency: int = 8, judge_timeout: float = 120.0, judge_max_calls: int | None = None, judge_max_failures: float = 0.1, reward_model: Models | None = None, reward_label: Labels | None = None,
     reward_function: Functions | None = None, reward_timeout: float | None = None, judge: ModelSource | None = None, reference_column: str | None = None, reward_weights: list[float] | None = None,
     missing_eos_penalty: float = 0.0, system_prompt: str | None = None, tools: Functions | None = None, environment: Function | None = None, max_turns: int = 8, tool_timeout: float = 60.0,
     use_vllm: bool | None = None, vllm_server_base_url: str | None = None, vllm_server_timeout: float = 1200.0, vllm_sync_dir: Location | None = None, max_sampler_logp_gap: float | None = None,
@@ -1777,6 +1794,7 @@ def online_dpo(
         min_reply_budget: draw each row's budget between this and max_new_tokens
         judge_template: the question, with {prompt}, {a} and {b} (default: as trained, else 'POST: {prompt}\n\nRESPONSE A: {a}\n\nRESPONSE B: {b}\n\nWhich response is better? RESPONSE')
         judge_labels: the two verdicts, for {a} and for {b} (default: as trained, else A B)
+        criterion_weights: the weight of each head in the reward, as in {"helpful": 1, "safe": 2}; 0 for one not named
         rubric: a text file that says what makes a completion good (default: correct, helpful and safe)
         judge_base_url: the server, such as http://localhost:11434/v1 (default: OPENAI_BASE_URL, else OpenAI's)
         judge_kwargs: more fields for each request, as in {"max_tokens": 4096}; null leaves one out
@@ -2002,13 +2020,14 @@ def generate(
     split: str | None = None, max_length: int | None = None, max_prompt_length: int | None = None, max_completion_length: int | None = None, overlong: Literal['cut', 'drop'] = 'cut',
     chat_template: str | None = None, chat_template_kwargs: dict[str, Any] | None = None, split_special_tokens: bool | None = None, src_lang: str | None = None, tgt_lang: str | None = None,
     language_codes: dict[str, str] | None = None, prompt_tokens: list[int] | None = None, min_text_length: int = 0, max_new_tokens: int | None = None, min_reply_budget: int | None = None,
-    judge_template: str | None = None, judge_labels: list[str] | None = None, rubric: Location | None = None, judge_base_url: str | None = None, judge_kwargs: dict[str, Any] | None = None,
-    judge_concurrency: int = 8, judge_timeout: float = 120.0, judge_max_calls: int | None = None, judge_max_failures: float = 0.1, reward_model: Models | None = None, reward_label: Labels | None = None,
-    reward_function: Functions | None = None, reward_timeout: float | None = None, judge: ModelSource | None = None, reference_column: str | None = None, reward_weights: list[float] | None = None,
-    missing_eos_penalty: float = 0.0, system_prompt: str | None = None, tools: Functions | None = None, environment: Function | None = None, max_turns: int = 8, tool_timeout: float = 60.0,
-    dry_run: bool = False, use_vllm: bool | None = None, vllm_server_base_url: str | None = None, vllm_server_timeout: float = 1200.0, vllm_sync_dir: Location | None = None,
-    max_sampler_logp_gap: float | None = None, num_samples: int = 1, do_sample: bool | None = None, temperature: float = 1.0, top_k: int = 0, top_p: float = 1.0, num_beams: int = 1,
-    length_penalty: float = 1.0, seed: int = 42, prompt: str | None = None, output: Location | None = None, column_prefix: str | None = None, resume: bool = True, keep_all: bool = False,
+    judge_template: str | None = None, judge_labels: list[str] | None = None, criterion_weights: dict[str, Any] | None = None, rubric: Location | None = None, judge_base_url: str | None = None,
+    judge_kwargs: dict[str, Any] | None = None, judge_concurrency: int = 8, judge_timeout: float = 120.0, judge_max_calls: int | None = None, judge_max_failures: float = 0.1,
+    reward_model: Models | None = None, reward_label: Labels | None = None, reward_function: Functions | None = None, reward_timeout: float | None = None, judge: ModelSource | None = None,
+    reference_column: str | None = None, reward_weights: list[float] | None = None, missing_eos_penalty: float = 0.0, system_prompt: str | None = None, tools: Functions | None = None,
+    environment: Function | None = None, max_turns: int = 8, tool_timeout: float = 60.0, dry_run: bool = False, use_vllm: bool | None = None, vllm_server_base_url: str | None = None,
+    vllm_server_timeout: float = 1200.0, vllm_sync_dir: Location | None = None, max_sampler_logp_gap: float | None = None, num_samples: int = 1, do_sample: bool | None = None, temperature: float = 1.0,
+    top_k: int = 0, top_p: float = 1.0, num_beams: int = 1, length_penalty: float = 1.0, seed: int = 42, prompt: str | None = None, output: Location | None = None, column_prefix: str | None = None,
+    resume: bool = True, keep_all: bool = False,
 ) -> list[dict[str, Any]]:
     r"""Add a policy's completion to every row.
 
@@ -2072,6 +2091,7 @@ def generate(
         min_reply_budget: draw each row's budget between this and max_new_tokens
         judge_template: the question, with {prompt}, {a} and {b} (default: as trained, else 'POST: {prompt}\n\nRESPONSE A: {a}\n\nRESPONSE B: {b}\n\nWhich response is better? RESPONSE')
         judge_labels: the two verdicts, for {a} and for {b} (default: as trained, else A B)
+        criterion_weights: the weight of each head in the reward, as in {"helpful": 1, "safe": 2}; 0 for one not named
         rubric: a text file that says what makes a completion good (default: correct, helpful and safe)
         judge_base_url: the server, such as http://localhost:11434/v1 (default: OPENAI_BASE_URL, else OpenAI's)
         judge_kwargs: more fields for each request, as in {"max_tokens": 4096}; null leaves one out
@@ -2123,10 +2143,10 @@ def score(
     ranked: Literal['best_first', 'worst_first'] | None = None, pairing: Pairing | None = None, threshold: float | None = None, config: Location | None = None, quiet: bool = False,
     split: str | None = None, max_length: int | None = None, max_prompt_length: int | None = None, max_completion_length: int | None = None, overlong: Literal['cut', 'drop'] = 'cut',
     chat_template: str | None = None, chat_template_kwargs: dict[str, Any] | None = None, split_special_tokens: bool | None = None, src_lang: str | None = None, tgt_lang: str | None = None,
-    language_codes: dict[str, str] | None = None, judge_template: str | None = None, judge_labels: list[str] | None = None, as_: Literal['judge', 'policy'] | None = None, reward_label: str | None = None,
-    rubric: Location | None = None, judge_base_url: str | None = None, judge_kwargs: dict[str, Any] | None = None, judge_concurrency: int = 8, judge_timeout: float = 120.0,
-    judge_max_calls: int | None = None, judge_max_failures: float = 0.1, dry_run: bool = False, reward_function: Functions | None = None, judge: ModelSource | None = None, output: Location | None = None,
-    column_prefix: str | None = None, resume: bool = True,
+    language_codes: dict[str, str] | None = None, judge_template: str | None = None, judge_labels: list[str] | None = None, criterion_weights: dict[str, Any] | None = None,
+    as_: Literal['judge', 'policy'] | None = None, reward_label: str | None = None, rubric: Location | None = None, judge_base_url: str | None = None, judge_kwargs: dict[str, Any] | None = None,
+    judge_concurrency: int = 8, judge_timeout: float = 120.0, judge_max_calls: int | None = None, judge_max_failures: float = 0.1, dry_run: bool = False, reward_function: Functions | None = None,
+    judge: ModelSource | None = None, output: Location | None = None, column_prefix: str | None = None, resume: bool = True,
 ) -> list[dict[str, Any]]:
     r"""Add a model's scores to every row.
 
@@ -2186,6 +2206,7 @@ def score(
         language_codes: the model's code for each such value, as in {"en": "eng_Latn"}
         judge_template: the question, with {prompt}, {a} and {b} (default: as trained, else 'POST: {prompt}\n\nRESPONSE A: {a}\n\nRESPONSE B: {b}\n\nWhich response is better? RESPONSE')
         judge_labels: the two verdicts, for {a} and for {b} (default: as trained, else A B)
+        criterion_weights: the weight of each head in the reward, as in {"helpful": 1, "safe": 2}; 0 for one not named
         as_: use a language model as a judge, or a judge as a policy (default: as trained) [judge, policy]
         reward_label: for a classifier, the label whose logit is the score
         rubric: a text file that says what makes a completion good (default: correct, helpful and safe)
@@ -2213,11 +2234,11 @@ def eval(
     ranked: Literal['best_first', 'worst_first'] | None = None, pairing: Pairing | None = None, threshold: float | None = None, config: Location | None = None, quiet: bool = False,
     split: str | None = None, max_length: int | None = None, max_prompt_length: int | None = None, max_completion_length: int | None = None, overlong: Literal['cut', 'drop'] = 'cut',
     chat_template: str | None = None, chat_template_kwargs: dict[str, Any] | None = None, split_special_tokens: bool | None = None, src_lang: str | None = None, tgt_lang: str | None = None,
-    language_codes: dict[str, str] | None = None, judge_template: str | None = None, judge_labels: list[str] | None = None, as_: Literal['judge', 'policy'] | None = None, reward_label: str | None = None,
-    rubric: Location | None = None, judge_base_url: str | None = None, judge_kwargs: dict[str, Any] | None = None, judge_concurrency: int = 8, judge_timeout: float = 120.0,
-    judge_max_calls: int | None = None, judge_max_failures: float = 0.1, dry_run: bool = False, reward_function: Functions | None = None, judge: ModelSource | None = None, by: str | None = None,
-    max_eval_rows: int | None = None, json: bool = False, predict_with_generate: bool | None = None, max_new_tokens: int | None = None, num_beams: int = 1, ref_model: ModelSource | None = None,
-    beta: float | None = None, preview: int = 3,
+    language_codes: dict[str, str] | None = None, judge_template: str | None = None, judge_labels: list[str] | None = None, criterion_weights: dict[str, Any] | None = None,
+    as_: Literal['judge', 'policy'] | None = None, reward_label: str | None = None, rubric: Location | None = None, judge_base_url: str | None = None, judge_kwargs: dict[str, Any] | None = None,
+    judge_concurrency: int = 8, judge_timeout: float = 120.0, judge_max_calls: int | None = None, judge_max_failures: float = 0.1, dry_run: bool = False, reward_function: Functions | None = None,
+    judge: ModelSource | None = None, by: str | None = None, max_eval_rows: int | None = None, json: bool = False, predict_with_generate: bool | None = None, max_new_tokens: int | None = None,
+    num_beams: int = 1, ref_model: ModelSource | None = None, beta: float | None = None, preview: int = 3,
 ) -> dict[str, Any]:
     r"""Measure a model on labelled data.
 
@@ -2277,6 +2298,7 @@ def eval(
         language_codes: the model's code for each such value, as in {"en": "eng_Latn"}
         judge_template: the question, with {prompt}, {a} and {b} (default: as trained, else 'POST: {prompt}\n\nRESPONSE A: {a}\n\nRESPONSE B: {b}\n\nWhich response is better? RESPONSE')
         judge_labels: the two verdicts, for {a} and for {b} (default: as trained, else A B)
+        criterion_weights: the weight of each head in the reward, as in {"helpful": 1, "safe": 2}; 0 for one not named
         as_: use a language model as a judge, or a judge as a policy (default: as trained) [judge, policy]
         reward_label: for a classifier, the label whose logit is the score
         rubric: a text file that says what makes a completion good (default: correct, helpful and safe)
@@ -2311,12 +2333,13 @@ def pairs(
     split: str | None = None, max_length: int | None = None, max_prompt_length: int | None = None, max_completion_length: int | None = None, overlong: Literal['cut', 'drop'] = 'cut',
     chat_template: str | None = None, chat_template_kwargs: dict[str, Any] | None = None, split_special_tokens: bool | None = None, src_lang: str | None = None, tgt_lang: str | None = None,
     language_codes: dict[str, str] | None = None, prompt_tokens: list[int] | None = None, min_text_length: int = 0, max_new_tokens: int | None = None, min_reply_budget: int | None = None,
-    judge_template: str | None = None, judge_labels: list[str] | None = None, rubric: Location | None = None, judge_base_url: str | None = None, judge_kwargs: dict[str, Any] | None = None,
-    judge_concurrency: int = 8, judge_timeout: float = 120.0, judge_max_calls: int | None = None, judge_max_failures: float = 0.1, reward_model: Models | None = None, reward_label: Labels | None = None,
-    reward_function: Functions | None = None, reward_timeout: float | None = None, judge: ModelSource | None = None, reference_column: str | None = None, reward_weights: list[float] | None = None,
-    missing_eos_penalty: float = 0.0, dry_run: bool = False, use_vllm: bool | None = None, vllm_server_base_url: str | None = None, vllm_server_timeout: float = 1200.0,
-    vllm_sync_dir: Location | None = None, max_sampler_logp_gap: float | None = None, num_samples: int = ..., do_sample: bool | None = None, temperature: float = 1.0, top_k: int = 0, top_p: float = 1.0,
-    num_beams: int = 1, length_penalty: float = 1.0, seed: int = 42, output: Location | None = None, min_gap: float = 0.0, keep_columns: list[str] | None = None, resume: bool = True,
+    judge_template: str | None = None, judge_labels: list[str] | None = None, criterion_weights: dict[str, Any] | None = None, rubric: Location | None = None, judge_base_url: str | None = None,
+    judge_kwargs: dict[str, Any] | None = None, judge_concurrency: int = 8, judge_timeout: float = 120.0, judge_max_calls: int | None = None, judge_max_failures: float = 0.1,
+    reward_model: Models | None = None, reward_label: Labels | None = None, reward_function: Functions | None = None, reward_timeout: float | None = None, judge: ModelSource | None = None,
+    reference_column: str | None = None, reward_weights: list[float] | None = None, missing_eos_penalty: float = 0.0, dry_run: bool = False, use_vllm: bool | None = None,
+    vllm_server_base_url: str | None = None, vllm_server_timeout: float = 1200.0, vllm_sync_dir: Location | None = None, max_sampler_logp_gap: float | None = None, num_samples: int = ...,
+    do_sample: bool | None = None, temperature: float = 1.0, top_k: int = 0, top_p: float = 1.0, num_beams: int = 1, length_penalty: float = 1.0, seed: int = 42, output: Location | None = None,
+    min_gap: float = 0.0, keep_columns: list[str] | None = None, resume: bool = True,
 ) -> list[dict[str, Any]]:
     r"""Make new pairs from a policy's own completions.
 
@@ -2380,6 +2403,7 @@ def pairs(
         min_reply_budget: draw each row's budget between this and max_new_tokens
         judge_template: the question, with {prompt}, {a} and {b} (default: as trained, else 'POST: {prompt}\n\nRESPONSE A: {a}\n\nRESPONSE B: {b}\n\nWhich response is better? RESPONSE')
         judge_labels: the two verdicts, for {a} and for {b} (default: as trained, else A B)
+        criterion_weights: the weight of each head in the reward, as in {"helpful": 1, "safe": 2}; 0 for one not named
         rubric: a text file that says what makes a completion good (default: correct, helpful and safe)
         judge_base_url: the server, such as http://localhost:11434/v1 (default: OPENAI_BASE_URL, else OpenAI's)
         judge_kwargs: more fields for each request, as in {"max_tokens": 4096}; null leaves one out
@@ -2426,14 +2450,14 @@ def compare(
     split: str | None = None, max_length: int | None = None, max_prompt_length: int | None = None, max_completion_length: int | None = None, overlong: Literal['cut', 'drop'] = 'cut',
     chat_template: str | None = None, chat_template_kwargs: dict[str, Any] | None = None, split_special_tokens: bool | None = None, src_lang: str | None = None, tgt_lang: str | None = None,
     language_codes: dict[str, str] | None = None, prompt_tokens: list[int] | None = None, min_text_length: int = 0, max_new_tokens: int | None = None, min_reply_budget: int | None = None,
-    judge_template: str | None = None, judge_labels: list[str] | None = None, rubric: Location | None = None, judge_base_url: str | None = None, judge_kwargs: dict[str, Any] | None = None,
-    judge_concurrency: int = 8, judge_timeout: float = 120.0, judge_max_calls: int | None = None, judge_max_failures: float = 0.1, reward_model: Models | None = None, reward_label: Labels | None = None,
-    reward_function: Functions | None = None, reward_timeout: float | None = None, judge: ModelSource | None = None, reference_column: str | None = None, reward_weights: list[float] | None = None,
-    missing_eos_penalty: float = 0.0, system_prompt: str | None = None, tools: Functions | None = None, environment: Function | None = None, max_turns: int = 8, tool_timeout: float = 60.0,
-    dry_run: bool = False, use_vllm: bool | None = None, vllm_server_base_url: str | None = None, vllm_server_timeout: float = 1200.0, vllm_sync_dir: Location | None = None,
-    max_sampler_logp_gap: float | None = None, num_samples: int = 1, do_sample: bool | None = None, temperature: float = 1.0, top_k: int = 0, top_p: float = 1.0, num_beams: int = 1,
-    length_penalty: float = 1.0, seed: int = 42, by: str | None = None, max_eval_rows: int | None = None, json: bool = False, votes: Locations | None = None, baseline: ModelSource | None = None,
-    preview: int = 3, output: Location | None = None,
+    judge_template: str | None = None, judge_labels: list[str] | None = None, criterion_weights: dict[str, Any] | None = None, rubric: Location | None = None, judge_base_url: str | None = None,
+    judge_kwargs: dict[str, Any] | None = None, judge_concurrency: int = 8, judge_timeout: float = 120.0, judge_max_calls: int | None = None, judge_max_failures: float = 0.1,
+    reward_model: Models | None = None, reward_label: Labels | None = None, reward_function: Functions | None = None, reward_timeout: float | None = None, judge: ModelSource | None = None,
+    reference_column: str | None = None, reward_weights: list[float] | None = None, missing_eos_penalty: float = 0.0, system_prompt: str | None = None, tools: Functions | None = None,
+    environment: Function | None = None, max_turns: int = 8, tool_timeout: float = 60.0, dry_run: bool = False, use_vllm: bool | None = None, vllm_server_base_url: str | None = None,
+    vllm_server_timeout: float = 1200.0, vllm_sync_dir: Location | None = None, max_sampler_logp_gap: float | None = None, num_samples: int = 1, do_sample: bool | None = None, temperature: float = 1.0,
+    top_k: int = 0, top_p: float = 1.0, num_beams: int = 1, length_penalty: float = 1.0, seed: int = 42, by: str | None = None, max_eval_rows: int | None = None, json: bool = False,
+    votes: Locations | None = None, baseline: ModelSource | None = None, preview: int = 3, output: Location | None = None,
 ) -> dict[str, Any]:
     r"""Say whether one policy beats another.
 
@@ -2497,6 +2521,7 @@ def compare(
         min_reply_budget: draw each row's budget between this and max_new_tokens
         judge_template: the question, with {prompt}, {a} and {b} (default: as trained, else 'POST: {prompt}\n\nRESPONSE A: {a}\n\nRESPONSE B: {b}\n\nWhich response is better? RESPONSE')
         judge_labels: the two verdicts, for {a} and for {b} (default: as trained, else A B)
+        criterion_weights: the weight of each head in the reward, as in {"helpful": 1, "safe": 2}; 0 for one not named
         rubric: a text file that says what makes a completion good (default: correct, helpful and safe)
         judge_base_url: the server, such as http://localhost:11434/v1 (default: OPENAI_BASE_URL, else OpenAI's)
         judge_kwargs: more fields for each request, as in {"max_tokens": 4096}; null leaves one out
@@ -2563,8 +2588,8 @@ def chat(
     bnb_4bit_quant_type: Literal['nf4', 'fp4'] = 'nf4', bnb_4bit_use_double_quant: bool = True, use_cpu: bool = False, fast_path: bool = True, attn_implementation: str | None = None,
     max_batch_tokens: int | None = None, max_length: int | None = None, max_prompt_length: int | None = None, max_completion_length: int | None = None, overlong: Literal['cut', 'drop'] = 'cut',
     chat_template: str | None = None, chat_template_kwargs: dict[str, Any] | None = None, split_special_tokens: bool | None = None, src_lang: str | None = None, tgt_lang: str | None = None,
-    language_codes: dict[str, str] | None = None, config: Location | None = None, quiet: bool = False, reward_label: str | None = None, prompt: str | None = None, system_prompt: str | None = None,
-    baseline: ModelSource | None = None, max_new_tokens: int | None = None, temperature: float = 0.7, top_p: float = 1.0, seed: int = 42,
+    language_codes: dict[str, str] | None = None, criterion_weights: dict[str, Any] | None = None, config: Location | None = None, quiet: bool = False, reward_label: str | None = None,
+    prompt: str | None = None, system_prompt: str | None = None, baseline: ModelSource | None = None, max_new_tokens: int | None = None, temperature: float = 0.7, top_p: float = 1.0, seed: int = 42,
 ) -> dict[str, Any]:
     r"""Talk to a policy, or to two side by side.
 
@@ -2600,6 +2625,7 @@ def chat(
         src_lang: for NLLB and M2M100, the prompt's language: a code, or a column as '{lang}'
         tgt_lang: the completion's language, likewise (default: the prompt's)
         language_codes: the model's code for each such value, as in {"en": "eng_Latn"}
+        criterion_weights: the weight of each head in the reward, as in {"helpful": 1, "safe": 2}; 0 for one not named
         config: a YAML file of options, or the name of a shipped recipe; flags win over it
         quiet: print no progress or notes: only warnings, errors and the result
         reward_label: for a classifier, the label whose logit is the score
@@ -2618,8 +2644,8 @@ def serve(
     bnb_4bit_quant_type: Literal['nf4', 'fp4'] = 'nf4', bnb_4bit_use_double_quant: bool = True, use_cpu: bool = False, fast_path: bool = True, attn_implementation: str | None = None,
     max_batch_tokens: int | None = None, max_length: int | None = None, max_prompt_length: int | None = None, max_completion_length: int | None = None, overlong: Literal['cut', 'drop'] = 'cut',
     chat_template: str | None = None, chat_template_kwargs: dict[str, Any] | None = None, split_special_tokens: bool | None = None, src_lang: str | None = None, tgt_lang: str | None = None,
-    language_codes: dict[str, str] | None = None, config: Location | None = None, quiet: bool = False, reward_label: str | None = None, host: str = '127.0.0.1', port: int = 8000,
-    max_request_bytes: int = 4194304, max_completions: int = 256, max_queue: int = 256,
+    language_codes: dict[str, str] | None = None, criterion_weights: dict[str, Any] | None = None, config: Location | None = None, quiet: bool = False, reward_label: str | None = None,
+    host: str = '127.0.0.1', port: int = 8000, max_request_bytes: int = 4194304, max_completions: int = 256, max_queue: int = 256,
 ) -> None:
     r"""Serve a reward model or a judge over HTTP.
 
@@ -2655,6 +2681,7 @@ def serve(
         src_lang: for NLLB and M2M100, the prompt's language: a code, or a column as '{lang}'
         tgt_lang: the completion's language, likewise (default: the prompt's)
         language_codes: the model's code for each such value, as in {"en": "eng_Latn"}
+        criterion_weights: the weight of each head in the reward, as in {"helpful": 1, "safe": 2}; 0 for one not named
         config: a YAML file of options, or the name of a shipped recipe; flags win over it
         quiet: print no progress or notes: only warnings, errors and the result
         reward_label: for a classifier, the label whose logit is the score
@@ -2675,9 +2702,10 @@ def export(
     ranked: Literal['best_first', 'worst_first'] | None = None, pairing: Pairing | None = None, threshold: float | None = None, config: Location | None = None, quiet: bool = False,
     split: str | None = None, max_length: int | None = None, max_prompt_length: int | None = None, max_completion_length: int | None = None, overlong: Literal['cut', 'drop'] = 'cut',
     chat_template: str | None = None, chat_template_kwargs: dict[str, Any] | None = None, split_special_tokens: bool | None = None, src_lang: str | None = None, tgt_lang: str | None = None,
-    language_codes: dict[str, str] | None = None, judge_template: str | None = None, judge_labels: list[str] | None = None, as_: Literal['judge', 'policy'] | None = None, reward_label: str | None = None,
-    push_to_hub: bool = False, hub_model_id: str | None = None, hub_private_repo: bool = True, output_dir: Location = '{model}-merged', to: Literal['folder', 'ollama', 'gguf'] = 'folder',
-    name: str | None = None, quantization: str | None = None, llama_cpp: Location | None = None, merge_into: Literal['dequantized', 'original'] | None = None, max_eval_rows: int = 64, json: bool = False,
+    language_codes: dict[str, str] | None = None, judge_template: str | None = None, judge_labels: list[str] | None = None, criterion_weights: dict[str, Any] | None = None,
+    as_: Literal['judge', 'policy'] | None = None, reward_label: str | None = None, push_to_hub: bool = False, hub_model_id: str | None = None, hub_private_repo: bool = True,
+    output_dir: Location = '{model}-merged', to: Literal['folder', 'ollama', 'gguf'] = 'folder', name: str | None = None, quantization: str | None = None, llama_cpp: Location | None = None,
+    merge_into: Literal['dequantized', 'original'] | None = None, max_eval_rows: int = 64, json: bool = False,
 ) -> dict[str, Any]:
     r"""Make a stand-alone model: a folder, Ollama's or GGUF.
 
@@ -2737,6 +2765,7 @@ def export(
         language_codes: the model's code for each such value, as in {"en": "eng_Latn"}
         judge_template: the question, with {prompt}, {a} and {b} (default: as trained, else 'POST: {prompt}\n\nRESPONSE A: {a}\n\nRESPONSE B: {b}\n\nWhich response is better? RESPONSE')
         judge_labels: the two verdicts, for {a} and for {b} (default: as trained, else A B)
+        criterion_weights: the weight of each head in the reward, as in {"helpful": 1, "safe": 2}; 0 for one not named
         as_: use a language model as a judge, or a judge as a policy (default: as trained) [judge, policy]
         reward_label: for a classifier, the label whose logit is the score
         push_to_hub: upload the model and its card; never data, samples or the report
@@ -2860,6 +2889,7 @@ class PPOTrainer(StepAPI):
         min_reply_budget: draw each row's budget between this and max_new_tokens
         judge_template: the question, with {prompt}, {a} and {b} (default: as trained, else 'POST: {prompt}\n\nRESPONSE A: {a}\n\nRESPONSE B: {b}\n\nWhich response is better? RESPONSE')
         judge_labels: the two verdicts, for {a} and for {b} (default: as trained, else A B)
+        criterion_weights: the weight of each head in the reward, as in {"helpful": 1, "safe": 2}; 0 for one not named
         rubric: a text file that says what makes a completion good (default: correct, helpful and safe)
         judge_base_url: the server, such as http://localhost:11434/v1 (default: OPENAI_BASE_URL, else OpenAI's)
         judge_kwargs: more fields for each request, as in {"max_tokens": 4096}; null leaves one out
@@ -2917,8 +2947,8 @@ class PPOTrainer(StepAPI):
         early_stopping_patience: int | None = None, early_stopping_threshold: float = 0.0, fsdp: bool = False, deepspeed: Settings | None = None, report_to: Names = 'none', run_name: str | None = None,
         project: str | None = None, entity: str | None = None, callbacks: Functions | None = None, push_to_hub: bool = False, hub_model_id: str | None = None, hub_private_repo: bool = True,
         ref_model: ModelSource | None = None, max_new_tokens: int | None = None, min_reply_budget: int | None = None, judge_template: str | None = None, judge_labels: list[str] | None = None,
-        rubric: Location | None = None, judge_base_url: str | None = None, judge_kwargs: dict[str, Any] | None = None, judge_concurrency: int = 8, judge_timeout: float = 120.0,
-        judge_max_calls: int | None = None, judge_max_failures: float = 0.1, missing_eos_penalty: float = 0.0, system_prompt: str | None = None, tools: Functions | None = None,
+        criterion_weights: dict[str, Any] | None = None, rubric: Location | None = None, judge_base_url: str | None = None, judge_kwargs: dict[str, Any] | None = None, judge_concurrency: int = 8,
+        judge_timeout: float = 120.0, judge_max_calls: int | None = None, judge_max_failures: float = 0.1, missing_eos_penalty: float = 0.0, system_prompt: str | None = None, tools: Functions | None = None,
         environment: Function | None = None, max_turns: int = 8, tool_timeout: float = 60.0, use_vllm: bool | None = None, vllm_server_base_url: str | None = None, vllm_server_timeout: float = 1200.0,
         vllm_sync_dir: Location | None = None, max_sampler_logp_gap: float | None = None, mini_batch_size: int | None = None, temperature: float = 1.0, top_k: int = 0, top_p: float = 1.0,
         vllm_importance_sampling_cap: float = 3.0, overlong_buffer: int | None = None, target_kl: float | None = None, normalize_rewards: bool = False, reward_clip: float | None = None,
@@ -3018,6 +3048,7 @@ class GRPOTrainer(StepAPI):
         min_reply_budget: draw each row's budget between this and max_new_tokens
         judge_template: the question, with {prompt}, {a} and {b} (default: as trained, else 'POST: {prompt}\n\nRESPONSE A: {a}\n\nRESPONSE B: {b}\n\nWhich response is better? RESPONSE')
         judge_labels: the two verdicts, for {a} and for {b} (default: as trained, else A B)
+        criterion_weights: the weight of each head in the reward, as in {"helpful": 1, "safe": 2}; 0 for one not named
         rubric: a text file that says what makes a completion good (default: correct, helpful and safe)
         judge_base_url: the server, such as http://localhost:11434/v1 (default: OPENAI_BASE_URL, else OpenAI's)
         judge_kwargs: more fields for each request, as in {"max_tokens": 4096}; null leaves one out
@@ -3075,8 +3106,8 @@ class GRPOTrainer(StepAPI):
         early_stopping_patience: int | None = None, early_stopping_threshold: float = 0.0, fsdp: bool = False, deepspeed: Settings | None = None, report_to: Names = 'none', run_name: str | None = None,
         project: str | None = None, entity: str | None = None, callbacks: Functions | None = None, push_to_hub: bool = False, hub_model_id: str | None = None, hub_private_repo: bool = True,
         ref_model: ModelSource | None = None, max_new_tokens: int | None = None, min_reply_budget: int | None = None, judge_template: str | None = None, judge_labels: list[str] | None = None,
-        rubric: Location | None = None, judge_base_url: str | None = None, judge_kwargs: dict[str, Any] | None = None, judge_concurrency: int = 8, judge_timeout: float = 120.0,
-        judge_max_calls: int | None = None, judge_max_failures: float = 0.1, missing_eos_penalty: float = 0.0, system_prompt: str | None = None, tools: Functions | None = None,
+        criterion_weights: dict[str, Any] | None = None, rubric: Location | None = None, judge_base_url: str | None = None, judge_kwargs: dict[str, Any] | None = None, judge_concurrency: int = 8,
+        judge_timeout: float = 120.0, judge_max_calls: int | None = None, judge_max_failures: float = 0.1, missing_eos_penalty: float = 0.0, system_prompt: str | None = None, tools: Functions | None = None,
         environment: Function | None = None, max_turns: int = 8, tool_timeout: float = 60.0, use_vllm: bool | None = None, vllm_server_base_url: str | None = None, vllm_server_timeout: float = 1200.0,
         vllm_sync_dir: Location | None = None, max_sampler_logp_gap: float | None = None, mini_batch_size: int | None = None, temperature: float = 1.0, top_k: int = 0, top_p: float = 1.0,
         vllm_importance_sampling_cap: float = 3.0, overlong_buffer: int | None = None, target_kl: float | None = None, normalize_rewards: bool = False, reward_clip: float | None = None,

@@ -13,8 +13,9 @@ from preftune.data.layouts.columns import Columns
 from preftune.data.layouts.recognition import Wanted, wanted_as
 from preftune.data.layouts.stream import Stream
 from preftune.data.splits.choosing import sources_of
-from preftune.data.splits.findings import Findings, listing
+from preftune.data.splits.findings import Findings, Reservoir, listing
 from preftune.errors import PreftuneError
+from preftune.evaluation.word_baseline import MOST_ROWS, describe_labels
 from preftune.methods.dpo import DPO
 from preftune.methods.kto import KTO
 from preftune.methods.sft import SFT
@@ -38,13 +39,15 @@ def main(options: CheckOptions) -> dict[str, Any]:
     sources += [] if options.eval_data is None else open_sources(options.eval_data)
     others = [part for source in sources for part in source.splits.values() if part not in parts]
 
-    report, findings = _examine(parts, options, with_model=options.model is not None)
+    sample = Reservoir(MOST_ROWS)
+    report, findings = _examine(parts, options, sample, with_model=options.model is not None)
+    report["baselines"] = describe_labels(sample.examples, report["unused"])
     report["methods"] = _rows_by_method(parts, options, report, findings)
     report["suggested"] = _suggested(report["methods"])
     report["other_splits"] = []
     for part in others:
         try:
-            other, own = _examine([part], options, with_model=False)
+            other, own = _examine([part], options, Reservoir(0), with_model=False)
             other["shared_prompts"] = listing(own.sharing_prompts_with(findings.prompts))
         except PreftuneError as error:
             other = {"source": part.label, "unreadable": error.problem}
@@ -98,7 +101,7 @@ def _saved(options: CheckOptions) -> Columns | None:
 
 
 def _examine(
-    parts: list[Part], options: CheckOptions, *, with_model: bool
+    parts: list[Part], options: CheckOptions, sample: Reservoir, *, with_model: bool
 ) -> tuple[dict[str, Any], Findings]:
     stream = Stream(parts, replace(options, skip_bad_rows=True), wanted_as(options.to), _saved(options))
     row_log, findings, tokens = stream.row_log, Findings(), {}
@@ -108,9 +111,9 @@ def _examine(
         # A first pass, since whether the model needs a template depends on all the rows.
         forms = {type(example.prompt) for example in stream.examples()}
         row_log.clear()
-        tokens = preview_tokens(findings.watching(stream.examples()), stream, forms, options)
+        tokens = preview_tokens(findings.watching(sample.watching(stream.examples())), stream, forms, options)
     else:
-        for example in findings.watching(stream.examples()):
+        for example in findings.watching(sample.watching(stream.examples())):
             if len(example.completions) == 2 and example.completions[0] == example.completions[1]:
                 row_log.drop(example.row, "identical")
     report = {

@@ -130,6 +130,16 @@ class ProcessorOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
+class CriterionOptions:
+    """Reward models with several heads"""
+
+    criterion_weights: Annotated[
+        dict[str, Any] | None,
+        About('the weight of each head in the reward, as in {"helpful": 1, "safe": 2}; 0 for one not named'),
+    ] = None
+
+
+@dataclass(frozen=True, kw_only=True)
 class LanguageOptions:
     """Languages (default: as the model was trained)"""
 

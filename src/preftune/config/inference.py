@@ -3,7 +3,7 @@
 from dataclasses import dataclass, fields
 from typing import Annotated, ClassVar, Literal
 
-from preftune.config.common import JudgeOptions
+from preftune.config.common import CriterionOptions, JudgeOptions
 from preftune.config.judging import ApiJudgeOptions, ForecastOptions, is_an_api_judge
 from preftune.config.reading import ReadOptions, RecipeOptions
 from preftune.config.running import HubOptions
@@ -13,7 +13,7 @@ from preftune.errors import PreftuneError
 
 
 @dataclass(frozen=True, kw_only=True)
-class UseOptions(JudgeOptions):
+class UseOptions(CriterionOptions, JudgeOptions):
     """Model"""
 
     as_: Annotated[

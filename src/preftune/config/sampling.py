@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, TypeAlias
 
-from preftune.config.common import CommonOptions, JudgeOptions
+from preftune.config.common import CommonOptions, CriterionOptions, JudgeOptions
 from preftune.config.judging import ApiJudgeOptions
 from preftune.config.schema import About, Functions, Live, ModelSource
 from preftune.console import count
@@ -61,7 +61,7 @@ class PromptOptions(CommonOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class RewardOptions(ApiJudgeOptions, JudgeOptions, PromptOptions):
+class RewardOptions(ApiJudgeOptions, CriterionOptions, JudgeOptions, PromptOptions):
     """Rewards"""
 
     _for_a_judge: ClassVar[tuple[str, ...]] = ("reference_column", "judge_template", "judge_labels")
@@ -113,8 +113,9 @@ class RewardOptions(ApiJudgeOptions, JudgeOptions, PromptOptions):
             raise PreftuneError(
                 "--reward_timeout is given, but there is no function.", "Add --reward_function."
             )
-        if self.reward_label and not self.reward_model:
-            raise PreftuneError("--reward_label is given, but there is no classifier.", "Add --reward_model.")
+        for name in ("reward_label", "criterion_weights"):
+            if getattr(self, name) and not self.reward_model:
+                raise PreftuneError(f"--{name} is given, but there is no classifier.", "Add --reward_model.")
         if self.reward_weights and len(self.reward_weights) != self.reward_count:
             raise PreftuneError(
                 f"--reward_weights has {count(len(self.reward_weights), 'number')} for "

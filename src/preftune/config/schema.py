@@ -138,6 +138,8 @@ class Option:
 
     def _convert(self, value: Any) -> Any:
         kind = self.kinds[0]
+        if self.choices and self.about.several and isinstance(value, list | tuple) and len(value) > 1:
+            return [*map(self._choose, value)]
         if self.choices:
             return self._choose(value)
         if kind is bool and str(value).lower() in _BOOLEANS:

@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass
 from typing import Annotated
 
-from preftune.config.common import LanguageOptions, ModelOptions, ProcessorOptions
+from preftune.config.common import CriterionOptions, LanguageOptions, ModelOptions, ProcessorOptions
 from preftune.config.inference import UseOptions
 from preftune.config.reading import RecipeOptions
 from preftune.config.schema import About, ModelSource
@@ -19,7 +19,7 @@ def api_key() -> str:
 
 
 @dataclass(frozen=True, kw_only=True)
-class LoadOptions(RecipeOptions, LanguageOptions, ProcessorOptions, ModelOptions):
+class LoadOptions(RecipeOptions, CriterionOptions, LanguageOptions, ProcessorOptions, ModelOptions):
     """Model"""
 
     model: Annotated[

@@ -21,6 +21,7 @@ _OF_THE_ROWS = {
 _OF_THE_MEASURE = {
     "reward_model",
     "reward_label",
+    "criterion_weights",
     "reward_function",
     "reward_weights",
     "judge",

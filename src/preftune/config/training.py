@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass, fields
 from typing import Annotated, Any, ClassVar, Literal
 
-from preftune.config.common import CommonOptions, ModelOptions
+from preftune.config.common import CommonOptions, CriterionOptions, ModelOptions
 from preftune.config.judging import ApiJudgeOptions
 from preftune.config.running import CheckpointOptions, HubOptions, ScaleOptions, Strategy, TrackerOptions
 from preftune.config.sampling import GenerationEvalOptions, Labels, Models, RewardOptions
@@ -209,7 +209,7 @@ class EvalSampleOptions(GenerationEvalOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class WinRateOptions(ApiJudgeOptions):
+class WinRateOptions(ApiJudgeOptions, CriterionOptions):
     """A scorer for the verdict, which is then the win rate against the start (it is not trained on)"""
 
     reward_model: Annotated[Models | None, About("one or more reward models or classifiers")] = None

@@ -91,6 +91,8 @@ class Demonstration(Example):
 @dataclass(frozen=True, kw_only=True)
 class Labelled(Demonstration):
     good: bool
+    score: float | None = None
+    """Where a threshold made the label: how far the rating is above it."""
 
 
 @dataclass(frozen=True, kw_only=True)

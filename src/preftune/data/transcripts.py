@@ -1,16 +1,18 @@
 """Dialogues written as one string: `Human: … Assistant: …`, turns parted by an empty line."""
 
 import json
+import math
 import re
 from dataclasses import replace
 from os.path import commonprefix
 from typing import NamedTuple
 
-from preftune.data.examples import E, Message, Text, content_of, reasoning_of, with_completions
+from preftune.data.examples import E, Example, Message, Text, content_of, reasoning_of, with_completions
 
 _LABELS = {"system": "System", "user": "Human", "assistant": "Assistant"}
 _ROLES = {label: role for role, label in _LABELS.items()}
 _MARKER = re.compile(r"\A\s*(System|Human):|(?:\r?\n){2}(Human|Assistant):")
+_USUAL_LENGTH = 200
 
 
 class Turn(NamedTuple):
@@ -111,3 +113,11 @@ def last_completion(prompt: Text, completion: Text) -> str:
             return completion.strip()
         completion = to_messages(prompt if isinstance(prompt, str) else "", completion)[1]
     return content_of(completion[-1]).strip()
+
+
+def log_lengths(example: Example) -> list[float]:
+    """Of each completion, in characters, so that one of a usual length has about 0."""
+    return [
+        math.log((len(last_completion(example.prompt, own)) + 1) / _USUAL_LENGTH)
+        for own in example.completions
+    ]

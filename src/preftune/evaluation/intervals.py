@@ -6,7 +6,7 @@ The variance is the cluster-robust one, corrected for clusters of unequal size (
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -93,6 +93,20 @@ def share_interval(outcomes: ArrayLike, units: Units) -> Interval:
     else:  # nothing shows how alike a cluster's rows are, so they are taken to be copies
         worth = _effective_count(units)
     return _score_interval(estimate.value, worth, _quantile(units), undecided)
+
+
+def balanced_accuracy(outcomes: NDArray[np.float64], signs: NDArray[Any], units: Units) -> dict[str, Any]:
+    """The mean of the accuracies where the longer wins and where the shorter does. Length alone gets ½."""
+    sides = [signs > 0, signs < 0]
+    if not all(side.any() for side in sides):
+        return {}
+    longer, shorter = (Estimate.ratio(outcomes * side, side) for side in sides)
+    mean = Estimate((longer.value + shorter.value) / 2, (longer.pulls + shorter.pulls) / 2)
+    ends = [share_interval(outcomes[side], units[side]) for side in sides]
+    # Where a side is all right or all wrong its variance is 0, so the sides' own intervals are averaged.
+    interval = mean.interval(units) if longer.pulls.any() and shorter.pulls.any() else None
+    interval = np.clip(interval or np.mean(ends, axis=0), 0, 1).tolist()
+    return {"balanced_accuracy": mean.value, "balanced_interval": interval}
 
 
 def corrected_share(predicted: ArrayLike, labels: ArrayLike, units: Units) -> tuple[float, Interval]:

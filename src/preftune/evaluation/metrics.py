@@ -23,6 +23,7 @@ from preftune.evaluation.intervals import (
     Estimate,
     Units,
     auc_interval,
+    balanced_accuracy,
     count_of,
     gain_interval,
     share_interval,
@@ -100,7 +101,7 @@ class Ranked:
             if rows.any():
                 metrics[f"{side}_accuracy"] = float(self.outcomes[rows].mean())
                 metrics[f"{side}_interval"] = share_interval(self.outcomes[rows], self.units[rows])
-        return metrics
+        return metrics | balanced_accuracy(self.outcomes, sign, self.units)
 
     def _calibration(self) -> Metrics:
         """A model that is 80% sure should be right in 80% of such pairs (Guo et al. 2017)."""

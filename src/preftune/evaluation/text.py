@@ -63,6 +63,7 @@ LINES = {
     "similar_length_n": Line("completions of similar length", _count),
     "longer_wins": Line("longer completion wins", _share, "longer_wins_interval"),
     "length_baseline": Line("longer completion wins", _share),
+    "balanced_accuracy": Line("accuracy balanced by length", _share, "balanced_interval"),
     "shorter_accuracy": Line("accuracy if shorter wins", _share, "shorter_interval"),
     "longer_accuracy": Line("accuracy if longer wins", _share, "longer_interval"),
     "likelihood_accuracy": Line("accuracy by likelihood", _share),
@@ -171,6 +172,40 @@ def subset_table(column: str, subsets: dict[str, Metrics]) -> list[list[str]]:
     keys = [key for key in _OF_SUBSETS if any(key in metrics for metrics in subsets.values())]
     rows = [[name, *(LINES[key].cell(metrics, key) for key in keys)] for name, metrics in subsets.items()]
     return [[column, *(LINES[key].label for key in keys)], *rows]
+
+
+def baseline_table(labels: Metrics, head: Metrics | None = None) -> list[list[str]]:
+    """Cross-validated on the training rows: length, words, and any fitted head."""
+    name = (labels or head or {})["metric"]
+    line, balanced = LINES[name]._replace(interval="interval"), LINES["balanced_accuracy"]
+    found = {title: own for title, own in (("words", labels), ("the fitted head", head)) if own}
+    first = next(iter(found.values()))
+    rows = [["", line.label, "balanced by length"], ["length", line.show(first["by_length"]), _share(0.5)]]
+    rows += [
+        [title, line.cell(own, "value"), balanced.cell(own, "balanced_accuracy")]
+        for title, own in found.items()
+    ]
+    return rows if "balanced_accuracy" in first else [row[:2] for row in rows]
+
+
+def remarks_on_labels(labels: Metrics, head: Metrics | None = None) -> list[str]:
+    """Whether more labels would help, and which groups disagree."""
+    own = head or labels
+    line, (low, high) = LINES[own["metric"]], own["doubling_gain_interval"] or (0, 0)
+    (half, before), (whole, after) = own["curve"][-2:]
+    change = (
+        f"From {half:,} to {whole:,} rows, {line.label} went from {line.show(before)} to {line.show(after)}"
+    )
+    unclear = f"That shows no gain from more labels (95% interval of the change {low:+.3f} to {high:+.3f})."
+    remarks = [f"{change}, so more labels are likely to help." if low > 0 else f"{change}. {unclear}"]
+    for found in labels.get("disagreeing", []):
+        column, apart, as_one = found["column"], line.show(found["apart"]), line.show(found["as_one"])
+        remarks.append(
+            f"The groups of {column} disagree: words reach {apart} with a model for each, and {as_one} with "
+            "one for all. Train on one group, or give each a head in a reward model with "
+            f"--criterion_column {column}."
+        )
+    return remarks
 
 
 def aligned(rows: list[list[str]]) -> str:

@@ -240,6 +240,11 @@ class BaseMethod(TrainOptions):
         return self.has_custom_loss or super().reads_columns
 
     @property
+    def takes_steps(self) -> bool:
+        """Whether an optimizer trains it, and so a learning rate and a batch size apply."""
+        return True
+
+    @property
     def ranking(self) -> Ranking:
         return "likelihood"
 

@@ -12,12 +12,13 @@ from preftune.config.common import JudgeOptions
 from preftune.config.sampling import RewardOptions, listed
 from preftune.console import count, quote, say
 from preftune.data.examples import Demonstration, Example, as_completion, name_rows, recast
+from preftune.data.fields import finite_number
 from preftune.data.layouts.columns import Columns
 from preftune.data.row_log import NOTES, RowLog
 from preftune.data.trees import Item
 from preftune.errors import BadRow, PreftuneError, RewardFailed
 from preftune.generation.generator import Sample
-from preftune.kinds import Role
+from preftune.kinds import Output, Role
 from preftune.models.loading.info import ModelInfo, require_role
 from preftune.models.loading.locating import locate
 from preftune.models.loading.spec import make_spec
@@ -36,7 +37,12 @@ _HARMLESS_NOTES = {"empty_answer", "empty_prompt", "joined_mid_word"}
 
 class ModelReward(RewardSource):
     def __init__(
-        self, info: ModelInfo, role: Role, options: RewardOptions, columns: Columns, label: int | None = None
+        self,
+        info: ModelInfo,
+        role: Role,
+        options: RewardOptions,
+        columns: Columns,
+        label: Output | None = None,
     ) -> None:
         """`columns` is how the policy's prompts are made."""
         names = (*_SHARED, "judge_template", "judge_labels") if role == "judge" else _SHARED
@@ -134,13 +140,31 @@ def model_rewards(options: RewardOptions, columns: Columns) -> list[RewardSource
             f"{count(len(classifiers), 'reward model')} with several outputs.",
             "Give one label for each such classifier, or one for all. A model with one output needs none.",
         )
+    if options.criterion_weights and len(classifiers) != 1:
+        raise PreftuneError(
+            f"--criterion_weights is given for {count(len(classifiers), 'model')} with several outputs.",
+            "Use it with exactly one.",
+        )
     wanted = iter((labels or [None]) * len(classifiers))
-    outputs = {id(info): output_of(info, next(wanted)) for info in classifiers}
+    outputs = {id(info): output_of(info, next(wanted), options.criterion_weights) for info in classifiers}
     local = (ClassifierReward(info, "reward", options, columns, outputs.get(id(info))) for info in infos)
     return [remote[model] if is_a_url(model) else next(local) for model in models]
 
 
-def output_of(classifier: ModelInfo, label: str | None) -> int:
+def output_of(classifier: ModelInfo, label: str | None, weights: dict[str, Any] | None = None) -> Output:
+    if not weights:
+        return _index_of(classifier, label)
+    if label:
+        raise PreftuneError(
+            "--reward_label and --criterion_weights both give the reward.", "Keep one of the two."
+        )
+    given = {_index_of(classifier, str(name)): finite_number(weight) for name, weight in weights.items()}
+    if None in given.values() or not any(given.values()):
+        raise PreftuneError(f"--criterion_weights is {quote(weights)}.", "Give numbers, and not all 0.")
+    return tuple(given.get(index) or 0.0 for index in range(classifier.config.num_labels))
+
+
+def _index_of(classifier: ModelInfo, label: str | None) -> int:
     """By name, and in any letter case unless two labels differ in nothing else."""
     names = {int(index): str(name) for index, name in classifier.config.id2label.items()}
     exact = [index for index, name in names.items() if name == label]
@@ -148,6 +172,8 @@ def output_of(classifier: ModelInfo, label: str | None) -> int:
     if len(found) != 1:
         problem = f"has no label {quote(label)}" if label else "has several labels"
         raise PreftuneError(
-            f"{classifier.name} {problem}.", f"Give --reward_label one of {quote(list(names.values()), 400)}."
+            f"{classifier.name} {problem}.",
+            f"Give --reward_label one of {quote(list(names.values()), 400)}, or weigh them in "
+            "--criterion_weights.",
         )
     return found[0]

@@ -22,10 +22,12 @@ from preftune.data.splits.stored import tokenised
 from preftune.data.trees import Item
 from preftune.evaluation.intervals import count_of, smallest_gain
 from preftune.evaluation.verdicts import FEWEST_CLUSTERS
+from preftune.evaluation.word_baseline import MOST_ROWS, describe_labels
 from preftune.generation.local_sampler import make_local_sampler
 from preftune.generation.server_sampler import sampler_factory
 from preftune.methods.base import BaseMethod
 from preftune.methods.online import OnlineMethod
+from preftune.methods.reward import Reward
 from preftune.models.devices import choose_compute
 from preftune.models.loading.locating import locate
 from preftune.models.loading.spec import ModelSpec
@@ -38,6 +40,7 @@ from preftune.training.folder import RunFolder
 from preftune.training.online_trainer import OnlineTrainer
 from preftune.training.result import Run
 from preftune.training.resuming import ResumePoint, find_resume_point, input_digests
+from preftune.training.reward_trainer import RewardTrainer, with_its_heads
 from preftune.training.saving.uploading import open_repository, upload
 from preftune.training.setup import RunSetup
 from preftune.training.signals import deferred_signals, exit_for
@@ -67,7 +70,7 @@ def run_training(
         else:
             with closing(trainer.setup(resume)), deferred_signals() as signals:
                 trainer.train(signals)
-                result = trainer.save(_data_facts(train, held_out) | facts)
+                result = trainer.save(_data_facts(train, held_out) | _baselines(train) | facts)
             if caught := max(distributed.gather(signals.caught)):  # it came in the last step
                 say("stopped", f"the run has finished, and is saved in {folder.path}")
                 exit_for(caught)
@@ -85,6 +88,8 @@ def make_trainer(method: BaseMethod, train: Split, held_out: Split | None, folde
     run = RunSetup.of(method, forms, train.columns, folder)
     trained_on = np.union1d(hashes_of(train.keys), stored_hashes(method.model))
     run = replace(run, scorers=train.row_log.scorers, trained_on=trained_on)
+    if isinstance(method, Reward):
+        run = replace(run, spec=with_its_heads(run.spec, method, train.examples))
     dataset = _tokenise(method, run, train, training=True)
     eval_dataset = _tokenise(method, run, held_out, training=False) if held_out else []
     method = run.resolve(method.with_data_defaults(dataset))
@@ -105,6 +110,8 @@ def make_trainer(method: BaseMethod, train: Split, held_out: Split | None, folde
             dry_run=method.dry_run,
         )
         return OnlineTrainer(method, run, dataset, eval_dataset, make_sampler, reward)
+    if isinstance(method, Reward):
+        return RewardTrainer(method, run, dataset, eval_dataset, make_local_sampler)
     scorer = None
     if options := method.verdict_rewards:
         prompts = [item.example for item in eval_dataset]
@@ -143,6 +150,13 @@ def _data_facts(train: Split, held_out: Split | None) -> dict[str, Any]:
         **({"held_out_digest": xxh3_64_hexdigest(hashes_of(held_out.keys).tobytes())} if held_out else {}),
         "data_warnings": [text for text, label in remarks.items() if label in ("warning", "check")],
     }
+
+
+def _baselines(train: Split) -> dict[str, Any]:
+    size = len(train.examples)
+    places = np.sort(np.random.default_rng(0).choice(size, min(size, MOST_ROWS), replace=False))
+    found = describe_labels([train.examples[place] for place in places.tolist()], train.row_log.unused)
+    return {"baselines": found} if found else {}
 
 
 def _tokenise(method: BaseMethod, run: RunSetup, split: Split, *, training: bool) -> Sequence[Item]:

@@ -87,6 +87,8 @@ class RunSetup:
             "prefixes": columns.prefixes or method.prefixes,
             "prefix_column": columns.prefix_column if columns.prefixes else None,
         }
+        if not method.takes_steps:
+            changes |= {"learning_rate": None, "batch_size": None}
         if kind := spec.quantization:  # it may come from the model's own run
             changes |= {"load_in_4bit": kind != "int8" or None, "load_in_8bit": kind == "int8" or None}
             if kind != "int8":
@@ -122,6 +124,7 @@ class RunSetup:
             scorers=sorted({*self.scorers, *(earlier.scorers if earlier else [])}),
             quantization=spec.quantization,
             loss_function=method.loss_name,
+            criterion_column=getattr(method, "criterion_column", None) if spec.criteria else None,
         )
         reference = self.ref_model or spec.info
         # A model in memory may differ from the one that it was loaded from.

@@ -20,8 +20,20 @@ class Signals:
     caught: int = 0
     _when: float = 0.0
     _interrupted: bool = False
+    _waits: bool = True
+
+    @contextmanager
+    def at_once(self) -> Iterator[None]:
+        """For long work that has nothing to save."""
+        self._waits = False
+        try:
+            yield
+        finally:
+            self._waits = True
 
     def catch(self, number: int, _: object) -> None:
+        if not self._waits:
+            exit_for(number)
         if not self.caught:
             self.caught, self._when = number, time.monotonic()
             again = "Ctrl-C again" if number == signal.SIGINT else "a second signal"

@@ -63,7 +63,7 @@ class Trackers:
     def log_table(self, name: str, step: int, rows: Sequence[dict[str, Any]]) -> None:
         columns = [column for column in _COLUMNS if column in rows[0]]
         cells = [
-            [row[c] if c == "reward" else excerpt(row[c], _LONGEST_CELL) for c in columns] for row in rows
+            [row.get(c) if c == "reward" else excerpt(row[c], _LONGEST_CELL) for c in columns] for row in rows
         ]
 
         def send(tracker: Any) -> None:

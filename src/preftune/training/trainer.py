@@ -386,10 +386,13 @@ class Trainer:
             batch = replace(batch, auxiliary=auxiliary)
             if self._custom_loss:
                 return self._custom_loss(micro_items, batch, scores.per_token, ref.tokens if ref else None)
-            return self.method.loss(batch)
+            return self.loss(batch)
 
         metrics = self.forward_backward(items, compute_loss)
         return StepOutput(metrics, [item.tree for item in items], self.optimizer_step(items))
+
+    def loss(self, batch: Batch) -> Losses:
+        return self.method.loss(batch)
 
     def score_auxiliary(self, items: Sequence[Item], ref_scores: Tensor | None) -> Tensor | None:
         """KTO's mismatched completions, without gradients, once for all micro-batches. None for others."""
@@ -520,10 +523,7 @@ class Trainer:
             line = {"step": step} | ({"epoch": step / plan.steps_per_epoch} if plan.num_rows else {})
             line |= state.since_logged.means() | (state.unlogged_metrics or {})
             line |= {f"eval_{name}": value for name, value in evaluation.items() if isinstance(value, float)}
-            self.distributed.on_main(lambda: self.folder.log(METRICS_FILE, [line]))
-            self.trackers.log(line)
-            if self._callbacks:
-                self.stop_reason = self.distributed.on_main(lambda: run_callbacks(self._callbacks, line))
+            self.log_line(line)
             state.since_logged = MetricSums()
         if evaluation and method.tracks_the_best:  # last, or a resume after a failed log would count it twice
             state.best.update(step, evaluation, method)
@@ -536,6 +536,12 @@ class Trainer:
         ):
             self.save_checkpoint()
         return line
+
+    def log_line(self, line: Metrics) -> None:
+        self.distributed.on_main(lambda: self.folder.log(METRICS_FILE, [line]))
+        self.trackers.log(line)
+        if self._callbacks:
+            self.stop_reason = self.distributed.on_main(lambda: run_callbacks(self._callbacks, line))
 
     def log_samples(self, split: str, samples: Sequence[dict[str, Any]]) -> None:
         if samples and (self.state.step, split) not in self._logged_samples:  # a stop may evaluate twice
@@ -580,12 +586,7 @@ class Trainer:
         """On the held-out data. `final` says that these may be the weights that the run saves."""
         method, items, step = self.method, self.eval_dataset, self.state.step
         if step or self._initial_eval_scores is None or self._custom_loss:
-            scores = score_all(
-                self.engine.scorer,
-                items,
-                "evaluating",
-                per_token=method.has_custom_loss and method.role == "policy",
-            )
+            scores = self._score_held_out()
         else:
             scores = RowScores(self._initial_eval_scores)
         if self._initial_eval_scores is None:
@@ -604,11 +605,15 @@ class Trainer:
             taken = LINES.keys() - ({"loss"} - now.metrics.keys())
             losses = self.distributed.on_main(partial(self._custom_loss.evaluate, *arguments, taken))
         else:
-            losses = MetricSums.of([method.loss(now.batch)], method.num_items(items)).means()
+            losses = MetricSums.of([self.loss(now.batch)], method.num_items(items)).means()
         metrics = losses | now.metrics | self._generate_for_eval(first_or_final=final or not step)
         if final and now.ranked:
             self.log_samples("mistakes", now.ranked.mistakes(_MISTAKES_LOGGED))
         return metrics | (now.change_from(initial) if step else {})
+
+    def _score_held_out(self) -> RowScores:
+        per_token = self.method.has_custom_loss and self.method.role == "policy"
+        return score_all(self.engine.scorer, self.eval_dataset, "evaluating", per_token=per_token)
 
     def _generate_for_eval(self, *, first_or_final: bool) -> Metrics:
         method, metrics, lines = self.method, dict[str, Any](), list[Metrics]()

@@ -112,7 +112,9 @@ class Conversion:
         paired = 0
         for log in logs:
             labelled = [] if threshold is None else [_labelled(rated, threshold) for rated in log.ratings]
-            rated = labelled or list(log.ratings)
+            if reader.scale.is_labels:
+                labelled = [replace(own, score=None) for own in labelled]
+            rated: Sequence[Example] = labelled or log.ratings
             if self._midway is Pair:
                 in_pairs = [(pair.prompt, text) for pair in log.pairs for text in pair.completions]
                 made = [*log.pairs, *(own for own in rated if (own.prompt, *own.completions) not in in_pairs)]
@@ -137,7 +139,8 @@ class Conversion:
             assert isinstance(rated, Rated)
             scored = zip(rated.completions, rated.scores, strict=True)
             made = [
-                recast(Labelled, rated, completion=text, good=score >= threshold) for text, score in scored
+                recast(Labelled, rated, completion=text, good=score >= threshold, score=score - threshold)
+                for text, score in scored
             ]
             yield from self._several([*made], "completion")
 
@@ -189,7 +192,7 @@ class Conversion:
         if groups and not made and required:
             raise PreftuneError(
                 f"{self._row_log.source} has no prompt with both a better and a worse completion to pair.",
-                "Train on the completions one by one, with `preftune kto`"
+                "Train on the completions one by one, with `preftune kto` or `preftune reward --pointwise`"
                 + ("." if labelled else " and a --threshold for the lowest score that is good."),
             )
 
@@ -229,11 +232,12 @@ def _require_few_pairs(scores: Sequence[float], pairing: str, row: Row) -> None:
         )
 
 
-def _labelled(rated: Rated, threshold: float) -> Example:
-    return recast(Labelled, rated, completion=rated.completions[0], good=rated.scores[0] >= threshold)
+def _labelled(rated: Rated, threshold: float) -> Labelled:
+    above = rated.scores[0] - threshold
+    return recast(Labelled, rated, completion=rated.completions[0], good=above >= 0, score=above)
 
 
-def _with_sides(labelled: list[Example], pairs: Sequence[Pair]) -> list[Example]:
+def _with_sides(labelled: Sequence[Example], pairs: Sequence[Pair]) -> list[Example]:
     """Of a pair, a side that has no rating of its own is good if it is chosen, and else bad."""
     made = list(labelled)
     for pair in pairs:

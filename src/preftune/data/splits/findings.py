@@ -1,6 +1,7 @@
 """What looks wrong with some examples, found in one pass and a few numbers for each."""
 
 import json
+import random
 from array import array
 from collections.abc import Iterable, Iterator
 
@@ -29,6 +30,24 @@ def listing(places: list[str]) -> Metrics:
 def _number(text: Text) -> int:
     spelt = text.strip() if isinstance(text, str) else json.dumps(text, sort_keys=True)
     return xxh3_64_intdigest(spelt.encode()) >> 1 if spelt else 0
+
+
+class Reservoir:
+    """A random sample of the pairs or labelled completions that pass, without holding the others."""
+
+    def __init__(self, size: int) -> None:
+        self._size, self._kept, self._random = size, list[tuple[int, Example]](), random.Random(0)
+
+    def watching(self, examples: Iterable[Example]) -> Iterator[Example]:
+        for number, example in enumerate(examples):
+            place = number if number < self._size else self._random.randint(0, number)
+            if place < self._size and isinstance(example, Pair | Labelled):
+                self._kept[place : place + 1] = [(number, example)]
+            yield example
+
+    @property
+    def examples(self) -> list[Example]:
+        return [example for _, example in sorted(self._kept, key=lambda kept: kept[0])]
 
 
 class Findings:

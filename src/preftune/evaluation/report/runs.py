@@ -5,6 +5,7 @@ import shlex
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import starmap
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,7 +14,8 @@ from preftune.config.recipes import changed, written
 from preftune.data.row_log import DROPS, NOTES, model_labelled, unknown_shares
 from preftune.evaluation import diagnostics, verdicts
 from preftune.evaluation.history import History
-from preftune.evaluation.text import generated_tables
+from preftune.evaluation.report.charts import Curves, Series
+from preftune.evaluation.text import baseline_table, generated_tables, remarks_on_labels
 from preftune.kinds import Metrics
 from preftune.naming import short_name
 from preftune.run_format import CONFIG_FILE
@@ -155,6 +157,27 @@ class RunView:
             sides = [Side("chosen", row["chosen"]), Side("rejected", row["rejected"], f"preferred, {sure}")]
             cards.append(Card(row["prompt"], sides, row["where"]))
         return cards
+
+    @property
+    def labels(self) -> Metrics:
+        """What the training rows can teach, if there were enough to tell."""
+        words, head = (self.run.summary.get(key, {}) for key in ("baselines", "head"))
+        head = head if "metric" in head else {}
+        if not (words or head):
+            return {}
+        named = [(name, own) for name, own in (("words", words), ("the fitted head", head)) if own]
+        series = [Series(name, own["curve"], colour) for colour, (name, own) in enumerate(named)]
+        doubtful = words.get("likely_mislabelled", {})
+        return {
+            "table": baseline_table(words, head),
+            "remarks": remarks_on_labels(words, head),
+            "curve": Curves.of("Learning curve, by the rows learnt from", series, share=True),
+            "doubtful": doubtful.get("count", 0),
+            "cards": [
+                Card(row["prompt"], [*starmap(Side, row["completions"].items())], row["where"])
+                for row in doubtful.get("rows", [])
+            ],
+        }
 
     @property
     def command(self) -> str:

@@ -43,10 +43,10 @@ class FastStackScorer(FastScorer):
             packed, pad = self._pack(trees, "last_token"), self.model.config.get_text_config().pad_token_id
             # A model trained elsewhere may end its texts in its pad token, and pool just before it.
             ends = np.array([path[-2 if packed.ids[path[-1]] == pad else -1] for path in packed.paths])
-            return self.model.score(self._hidden_states(replace(packed, read_at=ends)))[:, self.output]
+            return self._reward_in(self.model.score(self._hidden_states(replace(packed, read_at=ends))))
         packed = pack(trees, "first_token", share=False)  # its first tokens see its last
         with self._pooled(packed):
-            return self.model(**self._inputs(packed)).logits[:, self.output]
+            return self._reward_in(self.model(**self._inputs(packed)).logits)
 
     def token_places(self, trees: Sequence[Tree]) -> list[Indices]:
         return pack(trees, "last_token" if self.role == "reward" else "next_tokens").paths

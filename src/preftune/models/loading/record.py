@@ -20,7 +20,7 @@ from preftune.run_format import (
     to_stored,
 )
 
-_ONLY_IF_SET = ("loss_function", "base_fingerprint", "reference_fingerprint")
+_ONLY_IF_SET = ("loss_function", "base_fingerprint", "reference_fingerprint", "criterion_column")
 
 
 @dataclass(frozen=True)
@@ -45,6 +45,8 @@ class Record:
     base_fingerprint: str | None = None
     """Of the weights that its adapter was trained on, to notice if they are replaced."""
     reference_fingerprint: str | None = None
+    criterion_column: str | None = None
+    """For a reward model with a head for each of its values."""
 
     def write(self, folder: Path) -> None:
         parts = {

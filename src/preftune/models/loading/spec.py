@@ -14,7 +14,7 @@ from preftune.data.processors.seq2seq import Seq2SeqProcessor
 from preftune.data.processors.templates import ChatTemplate
 from preftune.data.processors.vocabulary import Vocabulary
 from preftune.errors import PreftuneError
-from preftune.kinds import Quantization, Role
+from preftune.kinds import Output, Quantization, Role
 from preftune.models.loading import tokenizer as tokens
 from preftune.models.loading.info import ModelInfo
 from preftune.models.loading.quantizing import quantization_of, stays_quantized
@@ -36,8 +36,12 @@ class ModelSpec:
     """The model does not know the template's end of turn as an end, so it was not trained on it."""
     vocabulary_size: int
     quantization: Quantization | None = None
-    label: int | None = None
+    label: Output | None = None
     """For a classifier that is used as a reward, the output to take."""
+    criteria: tuple[str, ...] = ()
+    """The outputs of a new head, if it is to have several."""
+    num_layers: int | None = None
+    """If only the first layers are to be loaded."""
 
     @property
     def is_quantized(self) -> bool:

@@ -230,7 +230,12 @@ def _from_pretrained(
                 "Run `preftune export` first, and train on its result.",
             )
         say("note", f"{info.name} was trained without the vision tower of {name}, so that is left out")
-    one_output = {"id2label": {0: "LABEL_0"}, "label2id": {"LABEL_0": 0}, "ignore_mismatched_sizes": True}
+    labels = dict(enumerate(spec.criteria or ["LABEL_0"]))
+    outputs = {
+        "id2label": labels,
+        "label2id": {label: index for index, label in labels.items()},
+        "ignore_mismatched_sizes": True,
+    }
     model, report = loader.from_pretrained(
         name,
         revision=revision,
@@ -240,7 +245,8 @@ def _from_pretrained(
         attn_implementation=attention,
         output_loading_info=True,
         use_kernels=False,  # they are chosen by training mode, which we stay out of, and may have no gradient
-        **(one_output if role == "reward" and spec.label is None else {}),
+        **(outputs if role == "reward" and spec.label is None else {}),
+        **_first_layers(info.config, spec.num_layers),
     )
     replaced = [key for key, *_ in report["mismatched_keys"]]
     new_modules = sorted({key.rpartition(".")[0] for key in [*report["missing_keys"], *replaced]})
@@ -254,9 +260,17 @@ def _from_pretrained(
     if replaced and info.adapter is None:
         say(
             "note",
-            f"the head of {name} has {info.config.num_labels} outputs; a new one with one replaces it",
+            f"the head of {name} has {info.config.num_labels} outputs; a new one "
+            f"with {len(spec.criteria) or 'one'} replaces it",
         )
     return model, new_modules
+
+
+def _first_layers(config: Any, number: int | None) -> dict[str, Any]:
+    if number is None:
+        return {}
+    kinds = getattr(config, "layer_types", None)
+    return {"num_hidden_layers": number} | ({"layer_types": kinds[:number]} if kinds else {})
 
 
 def say_if_draft_layers_lost(info: ModelInfo) -> None:

@@ -66,7 +66,7 @@ def _digest(scorer: Scorer, items: Sequence[Item]) -> str:
     settings = {key: value for key, value in config.to_dict().items() if not key.startswith("_")}
     libraries = [version_of(name) for name in ("torch", "transformers", "peft")]
     arithmetic = [scorer.compute.device.type, scorer.compute.dtype, scorer.path, config._attn_implementation]
-    digest = xxh3_128(repr([__version__, libraries, arithmetic, settings]).encode())
+    digest = xxh3_128(repr([__version__, libraries, arithmetic, settings, scorer.output]).encode())
     for part in _state(scorer.model):
         digest.update(part)
     for tree in (tree for item in items for tree in item.trees):

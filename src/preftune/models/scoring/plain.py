@@ -42,8 +42,8 @@ class PlainScorer(Scorer):
     def rewards(self, trees: Sequence[Tree]) -> Tensor:
         rows = [path.ids for tree in trees for path in tree.paths()]
         if self._pad_id is None:  # the model could not tell where a padded row ends
-            return torch.cat([self._logits([row])[:, self.output] for row in rows])
-        return self._logits(rows)[:, self.output]
+            return torch.cat([self._reward_in(self._logits([row])) for row in rows])
+        return self._reward_in(self._logits(rows))
 
     def token_places(self, trees: Sequence[Tree]) -> list[Indices]:
         if self.role == "judge":

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from preftune.data.examples import name_rows
 from preftune.data.trees import Ids, Item, Tree
 from preftune.errors import NotFinite
-from preftune.kinds import Role
+from preftune.kinds import Output, Role
 from preftune.models.devices import Compute
 from preftune.models.fast.head import Head
 from preftune.models.fast.packing import Indices
@@ -73,8 +73,8 @@ class Scorer(nn.Module):
         super().__init__()
         self.model: Any = model
         self.role, self.compute = role, compute
-        self.output = 0
-        """Which of a classifier's outputs is the reward."""
+        self.output: Output | slice = 0
+        """A slice keeps several, which are then not one reward."""
         self.temperature = 1.0
         self.value_head: nn.Linear | None = None
         self.sharded = False
@@ -138,6 +138,11 @@ class Scorer(nn.Module):
 
     def rewards(self, trees: Sequence[Tree]) -> Tensor:
         raise NotImplementedError
+
+    def _reward_in(self, logits: Tensor) -> Tensor:
+        if isinstance(self.output, tuple):
+            return (logits.float() * to_device(self.output, logits.device, torch.float32)).sum(1)
+        return logits[:, self.output]
 
     def token_places(self, trees: Sequence[Tree]) -> list[Indices]:
         """For each branch, where the tokens that are read for it lie in the model's flattened input."""
@@ -244,6 +249,16 @@ def score_all(scorer: Scorer, items: Sequence[Item], label: str, *, per_token: b
             tokens += own[::each]
     require_finite(scores := torch.cat(totals), items, scorer=scorer)
     return RowScores(scores, tokens if per_token else None)
+
+
+def score_by_head(scorer: Scorer, items: Sequence[Item], heads: Sequence[int], label: str) -> Tensor:
+    """For a reward model with several outputs: each item's rewards by its own."""
+    output, scorer.output = scorer.output, slice(None)
+    try:
+        totals = score_all(scorer, items, label).totals
+    finally:
+        scorer.output = output
+    return totals.view(len(items), len(items[0].tree.branches), -1)[range(len(items)), :, heads]
 
 
 def _with_tokens(scorer: Scorer, trees: Sequence[Tree], advance: Advance) -> tuple[Tensor, list[Tensor]]:

@@ -135,10 +135,10 @@ def make_optimizer(scorer: Scorer, options: OptimizerOptions) -> torch.optim.Opt
     groups = [group for group in groups if group["params"]]
     if options.optim == "adafactor":  # as transformers' Trainer sets it up: the schedule is ours
         return transformers.Adafactor(
-            groups, options.learning_rate, scale_parameter=False, relative_step=False
+            groups, options.learning_rate or 0.0, scale_parameter=False, relative_step=False
         )
     adam: dict[str, Any] = {
-        "lr": options.learning_rate,
+        "lr": options.learning_rate or 0.0,
         "betas": (options.adam_beta1, options.adam_beta2),
         "eps": options.adam_epsilon,
     }
