@@ -43,7 +43,9 @@ def stocked(tmp_path_factory):
 
 @pytest.mark.xdist_group("manual")
 @pytest.mark.parametrize("page", WITH_EXAMPLES, ids=lambda page: page.name)
-def test_the_examples_run(stocked, page):
+def test_the_examples_run(stocked, page, judge_server):
+    judge_server.models.add("gpt-5-mini")
+    judge_server.quality = len
     text = page.read_text(encoding="utf-8")
     manual.furnish(stocked, text)
     for language, code in manual.blocks_of(text):

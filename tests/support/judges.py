@@ -45,6 +45,7 @@ class JudgeServer(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}/v1"
+        self.models = {"mock"}
         self.quality, self.fault = stars, lambda texts, before, request: None
         self.requests, self.asked, self.answered, self.lock = [], Counter(), Counter(), threading.Lock()
 
@@ -58,7 +59,7 @@ class JudgeServer(ThreadingHTTPServer):
 
     def reply(self, request):
         texts, question = [text for _, text in shown_in(request)], request["messages"][-1]["content"]
-        if request["model"] != "mock":
+        if request["model"] not in self.models:
             return refused(404, f"there is no model {request['model']}")
         if not texts:
             return said("OK")

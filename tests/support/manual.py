@@ -30,13 +30,18 @@ _REWRITES = [
     for number in range(1510)
 ]
 _THUMBS = [*LABELLED, *(row | {"label": not row["label"], "completion": " No."} for row in LABELLED)]
-_SETS = {"hh": _PAIRS, "tldr": PAIRS, "imdb": _REVIEWS, "kto": _THUMBS}
+_RATED = [
+    row | {"prompt": f"{number} {row['prompt']}", "subset": ("helpful", "harmless")[number % 2]}
+    for number, row in enumerate(PAIRS * (32 // len(PAIRS) + 1))
+]
+_SETS = {"hh": _RATED, "tldr": _RATED, "imdb": _REVIEWS, "kto": _THUMBS}
 _FILES = {
     **{f"{name}.jsonl": _PAIRS for name in ("pairs", "train", "test")},
     **{f"{name}/{split}.jsonl": rows for name, rows in _SETS.items() for split in ("train", "test")},
     **{f"src/preftune/demo_data/openings-{split}.jsonl": _PROMPTS for split in ("train", "test")},
     "paradetox/train.jsonl": _REWRITES,
     "paradetox/test.jsonl": _REWRITES[:6],
+    "rated.jsonl": _RATED,
     "detox.jsonl": PAIRS,
     "prompts.jsonl": _PROMPTS,
     "reviews.jsonl": _REVIEWS,
@@ -134,11 +139,13 @@ def _run(program, arguments):
         arguments[0] in _TESTED_APART
         or ("--to" in arguments and arguments[0] == "export")
         or (arguments[0] == "label" and "--judge" not in arguments)
+        or "--votes" in arguments
         or "http://" in " ".join(arguments)
     ):
         _resolve(arguments)
     elif program == "preftune":
         trains = arguments[0] in COMMANDS and COMMANDS[arguments[0]].module == "training"
+        trains = trains and _resolve(arguments).takes_steps
         short = ["--max_steps", "2"] if trains and "--max_steps" not in arguments else []
         assert main([*arguments, *short]) == 0, arguments
     elif program == "python":
@@ -156,4 +163,4 @@ def _run(program, arguments):
 
 def _resolve(arguments):
     command = COMMANDS[arguments[0]]
-    read_flags(command, arguments[1:])
+    return read_flags(command, arguments[1:])
