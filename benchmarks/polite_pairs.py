@@ -1,8 +1,8 @@
 """Make the pairs of docs/results.md from ParaDetox: python -m benchmarks.polite_pairs TRAIN TEST FOLDER
 
 Both inputs are JSON Lines with `toxic_sentence` and `neutral_sentence`. Beside FOLDER go
-FOLDER-scarce.jsonl, labelled rows of which one in five is good, and
-FOLDER-tuning.jsonl, further training pairs on which to choose settings.
+FOLDER-scarce.jsonl, labelled rows of which one in five is good; FOLDER-flipped.jsonl, in which every
+fifth pair is the wrong way round; and FOLDER-tuning.jsonl, more pairs on which to choose settings.
 """
 
 import json
@@ -44,6 +44,10 @@ def main(train: str, test: str, folder: str) -> None:
         f"{folder}/test.jsonl": not_shorter(testing),
         f"{folder}-tuning.jsonl": not_shorter(pairs[TRAINING_PAIRS:])[:300],
         f"{folder}-scarce.jsonl": scarce_labels(training),
+        f"{folder}-flipped.jsonl": [
+            pair if line % 5 else {"chosen": pair["rejected"], "rejected": pair["chosen"]}
+            for line, pair in enumerate(training, 1)
+        ],
     }
     Path(folder).mkdir(parents=True, exist_ok=True)
     for name, rows in files.items():

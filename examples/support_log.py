@@ -1,7 +1,7 @@
 """Write the tutorial's log of a support bot: python -m examples.support_log
 
-The shop is made up. A model wrote the texts, and this script casts the thumbs: up for a reply that says what to
-do, down for one that does not, and one in ten at random.
+The shop is made up. A model wrote the texts, and this script casts the thumbs: up for a reply that says what
+to do, down for one that does not, and one in ten at random.
 """
 
 import json

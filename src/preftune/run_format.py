@@ -117,6 +117,7 @@ OFFLINE_STATE: Keys = {
     "first_scores": "initial_eval_scores",
     "reference_tokens": "ref_tokens",
     "loss_code": "loss_fingerprint",
+    "head": "head_facts",
     "first_replies": "initial_completions",
 }
 ONLINE_STATE: Keys = {

@@ -327,3 +327,25 @@ def test_a_comparison_can_be_labelled_and_then_corrected(model_of, monkeypatch):
     again = preftune.compare(**options, reward_function=length, votes=VOTES)
     assert (kept["people_n"], kept["people_win_rate"]) == (12, 1)
     assert kept["corrected_interval"] == again["corrected_interval"]
+
+
+def test_with_unequal_samples_the_first_file_is_the_model_and_a_judge_gets_no_chosen_rivals(judge_server):
+    for name, texts in (("new", ["a**", "b**", "c"]), ("old", ["d*", "e*"])):
+        rows = [
+            {"prompt": f"{n}?", "completion": text, "model": "same", "split": "test"}
+            for n in range(9)
+            for text in texts
+        ]
+        tiny.write_rows(Path(f"{name}.jsonl"), rows)
+    preftune.label(data=["new.jsonl", "old.jsonl"], judge="openai:mock", output=VOTES)
+    votes = tiny.read_rows(VOTES)
+    assert {(*vote["models"], vote["split"]) for vote in votes} == {
+        ("new.jsonl same", "old.jsonl same", "test")
+    }
+    assert preftune.compare(votes=VOTES)["win_rate"] == pytest.approx(2 / 3)
+
+
+def test_held_out_votes_stay_out_of_training_when_a_plain_file_is_continued():
+    vote_on(queue_of(unlabelled(100)), 5)
+    vote_on(queue_of(unlabelled(100), eval_fraction=0.5), 20)
+    assert 5 < len(preftune.convert(data=VOTES, split="validation")) < 15

@@ -12,7 +12,7 @@ import pytest
 import preftune
 from preftune import PreftuneError
 from preftune.cli import main
-from preftune.commands.journal import Journal
+from preftune.commands.journal import Journal, journal_of
 from tests.support.tiny import read_rows, turns, write_rows
 
 ROWS = [{"prompt": f"Question {n}", "completion": f" reply {n}"} for n in range(9)]
@@ -82,3 +82,9 @@ def test_results_are_printed_where_standard_output_is_not_utf8(tmp_path, monkeyp
     with pytest.raises(SystemExit, match="0"):
         main.run()
     assert rb"\u65e5\u672c.jsonl" in out.buffer.getvalue()
+
+
+def test_a_job_goes_on_from_a_release_that_lacked_an_option():
+    Path("out.jsonl.unfinished").write_text('{"--seed": 1}\n{"row": 0}\n')
+    with journal_of(Path("out.jsonl"), lambda: {"--seed": 1, "--newer": None}, resume=True) as journal:
+        assert journal.done == 1

@@ -11,6 +11,7 @@ from scipy.stats import spearmanr
 import preftune
 from preftune import PreftuneError
 from preftune.evaluation.linear import Problem, cross_validate
+from tests.support.runs import rewound
 
 
 def text(draw, last, size=None):
@@ -182,3 +183,15 @@ def test_thumbs_and_scores_teach_without_any_pair(train, model_of, options):
 def test_what_cannot_work_is_refused(train, model_of, options, message):
     with pytest.raises(PreftuneError, match=message):
         train("reward", model_of("llama"), pairs(20, taste="loud") + pairs(4, 1, taste="curious"), **options)
+
+
+def test_a_sweep_picks_the_number_of_layers(model_of):
+    options = {"model": model_of("llama"), "data": pairs(120), "eval_data": pairs(20, 1), "fit_head": "only"}
+    swept = preftune.sweep("reward", over={"num_hidden_layers": [1, 2]}, output_dir="swept", **options)
+    assert (len(swept["trials"]), swept["outcome"]) == (2, "better")
+
+
+def test_a_resumed_run_keeps_what_was_found_of_its_head(train, model_of):
+    run = train("reward", model_of("llama"), pairs(30), fit_head="first", max_steps=2, save_steps=1)
+    again = preftune.reward(output_dir=rewound(run.output_dir, 1), data=pairs(30), resume=True)
+    assert again.summary["head"] == run.summary["head"]

@@ -335,3 +335,8 @@ def test_a_local_judge_is_taken_in_the_same_option(train, model_of):
     preftune.label(data=tiny.PAIRS, judge=judge, output="votes.jsonl")
     winners = [vote["winner"] for vote in tiny.read_rows(Path("votes.jsonl"))]
     assert winners == ["AB"[row["p_chosen"] < 0.5] for row in scored]
+
+
+def test_a_first_completion_that_is_refused_does_not_lose_its_group(judge_server):
+    judge_server.fault = lambda texts, *_: "X" in texts and FAULTS["refused"]
+    assert ApiJudge(JUDGE, ApiJudgeOptions()).rank(EXAMPLE, ["X", "a", "b*", "c**"]).tiers == [[3], [2]]

@@ -75,7 +75,7 @@ def _of_the_labels(labels: Metrics) -> Iterator[str]:
     yield indent(aligned([["words, after", "", ""], *curve]), "  ")
     yield from (fill(remark, _WIDTH, break_on_hyphens=False) for remark in remarks_on_labels(labels))
     if doubtful["count"]:
-        heading = f"By their words, these {doubtful['count']:,} may be mislabelled (--json has them all):"
+        heading = f"By their words, these {doubtful['count']:,} may be mislabelled (see --json):"
         yield "\n".join([heading, *(f"  {place}" for place in doubtful["where"][:_PLACES_SHOWN])])
 
 

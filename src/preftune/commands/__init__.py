@@ -88,6 +88,11 @@ class SweepCommand(Command):
         base = command.resolve(others)
         given = [s.value for s in own if s.name == "over" and s.value is not None]
         over = axes_of(given, type(base), by_loss=base.kinds[0] is Demonstration)
+        if not over and not base.takes_steps:
+            raise PreftuneError(
+                "--fit_head only has no learning rate to search.",
+                "Name what to search, as in --over num_hidden_layers=8,16.",
+            )
         return Sweep(base, others, over, any(resume.parse(s.value) for s in resuming), chosen.json)
 
     def _parted(self, settings: Sequence[Setting]) -> tuple[list[Setting], list[Setting]]:

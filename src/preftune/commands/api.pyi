@@ -139,10 +139,10 @@ def label(
     sanity_checks: bool = True, encoding: str | None = None, sheet: str | None = None, csv_quoting: bool = True, columns: dict[str, str] | None = None, prompt_template: str | None = None,
     prefixes: dict[str, str] | None = None, prefix_column: str | None = None, prefer: str | None = None, winner_values: list[str] | None = None, ranked: Literal['best_first', 'worst_first'] | None = None,
     pairing: Pairing | None = None, threshold: float | None = None, config: Location | None = None, quiet: bool = False, split: str | None = None, host: str = '127.0.0.1', port: int = 8400,
-    overlap: float = 0.2, reward_model: Location | None = None, reward_label: str | None = None, eval_fraction: float | None = None, seed: int = 42, rubric: Location | None = None,
+    overlap: float = 0.2, reward_model: Location | None = None, eval_fraction: float | None = None, seed: int = 42, criterion_weights: dict[str, Any] | None = None, rubric: Location | None = None,
     judge_base_url: str | None = None, judge_kwargs: dict[str, Any] | None = None, judge_concurrency: int = 8, judge_timeout: float = 120.0, judge_max_calls: int | None = None,
     judge_max_failures: float = 0.1, dry_run: bool = False, output: Location = ..., judge: Location | None = None, to: Literal['pairs', 'unpaired'] | None = None, keep_columns: list[str] | None = None,
-    trust_remote_code: bool = False, json: bool = False,
+    reward_label: str | None = None, trust_remote_code: bool = False, json: bool = False,
 ) -> dict[str, Any]:
     r"""Get votes on completions, from a judge or from people.
 
@@ -178,10 +178,10 @@ def label(
         port: the port; 0 for any free one (default: 8400)
         overlap: the share that every person gets, to measure their agreement (default: 0.2)
         reward_model: a reward model or local judge: the page begins where it is least certain
-        reward_label: for a classifier, the label whose logit is the score
         eval_fraction: the share that is drawn at random and marked as held out (default: 0.2 if the rest is ordered by uncertainty, else 0)
         seed: for the order of the rows, and of A and B (default: 42)
-        rubric: a text file that says what makes a completion good (default: correct, helpful and safe)
+        criterion_weights: the weight of each head in the reward, as in {"helpful": 1, "safe": 2}; 0 for one not named
+        rubric: a text file that says what makes a completion good (default: correct, safe, complete, clear)
         judge_base_url: the server, such as http://localhost:11434/v1 (default: OPENAI_BASE_URL, else OpenAI's)
         judge_kwargs: more fields for each request, as in {"max_tokens": 4096}; null leaves one out
         judge_concurrency: calls at a time (default: 8)
@@ -193,6 +193,7 @@ def label(
         judge: a judge, local or as openai:MODEL (default: people, on a page)
         to: compare completions, or rate each alone (default: compare, if any prompt has several) [pairs, unpaired]
         keep_columns: other columns to carry over, such as subset
+        reward_label: for a classifier, the label whose logit is the score
         trust_remote_code: run code that comes with a local model
         json: print one JSON object
     """
@@ -355,7 +356,7 @@ def sft(
         ref_model: the model to stay close to (default: model as it is at the start)
         loss_function: replaces the method's loss: a function from a preftune.Batch to a loss per row, as file.py:name
         criterion_weights: the weight of each head in the reward, as in {"helpful": 1, "safe": 2}; 0 for one not named
-        rubric: a text file that says what makes a completion good (default: correct, helpful and safe)
+        rubric: a text file that says what makes a completion good (default: correct, safe, complete, clear)
         judge_base_url: the server, such as http://localhost:11434/v1 (default: OPENAI_BASE_URL, else OpenAI's)
         judge_kwargs: more fields for each request, as in {"max_tokens": 4096}; null leaves one out
         judge_concurrency: calls at a time (default: 8)
@@ -838,7 +839,7 @@ def dpo(
         ref_model: the model to stay close to (default: model as it is at the start)
         loss_function: replaces the method's loss: a function from a preftune.Batch to a loss per row, as file.py:name
         criterion_weights: the weight of each head in the reward, as in {"helpful": 1, "safe": 2}; 0 for one not named
-        rubric: a text file that says what makes a completion good (default: correct, helpful and safe)
+        rubric: a text file that says what makes a completion good (default: correct, safe, complete, clear)
         judge_base_url: the server, such as http://localhost:11434/v1 (default: OPENAI_BASE_URL, else OpenAI's)
         judge_kwargs: more fields for each request, as in {"max_tokens": 4096}; null leaves one out
         judge_concurrency: calls at a time (default: 8)
@@ -1015,7 +1016,7 @@ def orpo(
         ref_model: the model to stay close to (default: model as it is at the start)
         loss_function: replaces the method's loss: a function from a preftune.Batch to a loss per row, as file.py:name
         criterion_weights: the weight of each head in the reward, as in {"helpful": 1, "safe": 2}; 0 for one not named
-        rubric: a text file that says what makes a completion good (default: correct, helpful and safe)
+        rubric: a text file that says what makes a completion good (default: correct, safe, complete, clear)
         judge_base_url: the server, such as http://localhost:11434/v1 (default: OPENAI_BASE_URL, else OpenAI's)
         judge_kwargs: more fields for each request, as in {"max_tokens": 4096}; null leaves one out
         judge_concurrency: calls at a time (default: 8)
@@ -1187,7 +1188,7 @@ def kto(
         ref_model: the model to stay close to (default: model as it is at the start)
         loss_function: replaces the method's loss: a function from a preftune.Batch to a loss per row, as file.py:name
         criterion_weights: the weight of each head in the reward, as in {"helpful": 1, "safe": 2}; 0 for one not named
-        rubric: a text file that says what makes a completion good (default: correct, helpful and safe)
+        rubric: a text file that says what makes a completion good (default: correct, safe, complete, clear)
         judge_base_url: the server, such as http://localhost:11434/v1 (default: OPENAI_BASE_URL, else OpenAI's)
         judge_kwargs: more fields for each request, as in {"max_tokens": 4096}; null leaves one out
         judge_concurrency: calls at a time (default: 8)
@@ -1368,7 +1369,7 @@ def ppo(
         judge_template: the question, with {prompt}, {a} and {b} (default: as trained, else 'POST: {prompt}\n\nRESPONSE A: {a}\n\nRESPONSE B: {b}\n\nWhich response is better? RESPONSE')
         judge_labels: the two verdicts, for {a} and for {b} (default: as trained, else A B)
         criterion_weights: the weight of each head in the reward, as in {"helpful": 1, "safe": 2}; 0 for one not named
-        rubric: a text file that says what makes a completion good (default: correct, helpful and safe)
+        rubric: a text file that says what makes a completion good (default: correct, safe, complete, clear)
         judge_base_url: the server, such as http://localhost:11434/v1 (default: OPENAI_BASE_URL, else OpenAI's)
         judge_kwargs: more fields for each request, as in {"max_tokens": 4096}; null leaves one out
         judge_concurrency: calls at a time (default: 8)
@@ -1582,7 +1583,7 @@ def grpo(
         judge_template: the question, with {prompt}, {a} and {b} (default: as trained, else 'POST: {prompt}\n\nRESPONSE A: {a}\n\nRESPONSE B: {b}\n\nWhich response is better? RESPONSE')
         judge_labels: the two verdicts, for {a} and for {b} (default: as trained, else A B)
         criterion_weights: the weight of each head in the reward, as in {"helpful": 1, "safe": 2}; 0 for one not named
-        rubric: a text file that says what makes a completion good (default: correct, helpful and safe)
+        rubric: a text file that says what makes a completion good (default: correct, safe, complete, clear)
         judge_base_url: the server, such as http://localhost:11434/v1 (default: OPENAI_BASE_URL, else OpenAI's)
         judge_kwargs: more fields for each request, as in {"max_tokens": 4096}; null leaves one out
         judge_concurrency: calls at a time (default: 8)
@@ -1795,7 +1796,7 @@ def online_dpo(
         judge_template: the question, with {prompt}, {a} and {b} (default: as trained, else 'POST: {prompt}\n\nRESPONSE A: {a}\n\nRESPONSE B: {b}\n\nWhich response is better? RESPONSE')
         judge_labels: the two verdicts, for {a} and for {b} (default: as trained, else A B)
         criterion_weights: the weight of each head in the reward, as in {"helpful": 1, "safe": 2}; 0 for one not named
-        rubric: a text file that says what makes a completion good (default: correct, helpful and safe)
+        rubric: a text file that says what makes a completion good (default: correct, safe, complete, clear)
         judge_base_url: the server, such as http://localhost:11434/v1 (default: OPENAI_BASE_URL, else OpenAI's)
         judge_kwargs: more fields for each request, as in {"max_tokens": 4096}; null leaves one out
         judge_concurrency: calls at a time (default: 8)
@@ -2092,7 +2093,7 @@ def generate(
         judge_template: the question, with {prompt}, {a} and {b} (default: as trained, else 'POST: {prompt}\n\nRESPONSE A: {a}\n\nRESPONSE B: {b}\n\nWhich response is better? RESPONSE')
         judge_labels: the two verdicts, for {a} and for {b} (default: as trained, else A B)
         criterion_weights: the weight of each head in the reward, as in {"helpful": 1, "safe": 2}; 0 for one not named
-        rubric: a text file that says what makes a completion good (default: correct, helpful and safe)
+        rubric: a text file that says what makes a completion good (default: correct, safe, complete, clear)
         judge_base_url: the server, such as http://localhost:11434/v1 (default: OPENAI_BASE_URL, else OpenAI's)
         judge_kwargs: more fields for each request, as in {"max_tokens": 4096}; null leaves one out
         judge_concurrency: calls at a time (default: 8)
@@ -2209,7 +2210,7 @@ def score(
         criterion_weights: the weight of each head in the reward, as in {"helpful": 1, "safe": 2}; 0 for one not named
         as_: use a language model as a judge, or a judge as a policy (default: as trained) [judge, policy]
         reward_label: for a classifier, the label whose logit is the score
-        rubric: a text file that says what makes a completion good (default: correct, helpful and safe)
+        rubric: a text file that says what makes a completion good (default: correct, safe, complete, clear)
         judge_base_url: the server, such as http://localhost:11434/v1 (default: OPENAI_BASE_URL, else OpenAI's)
         judge_kwargs: more fields for each request, as in {"max_tokens": 4096}; null leaves one out
         judge_concurrency: calls at a time (default: 8)
@@ -2301,7 +2302,7 @@ def eval(
         criterion_weights: the weight of each head in the reward, as in {"helpful": 1, "safe": 2}; 0 for one not named
         as_: use a language model as a judge, or a judge as a policy (default: as trained) [judge, policy]
         reward_label: for a classifier, the label whose logit is the score
-        rubric: a text file that says what makes a completion good (default: correct, helpful and safe)
+        rubric: a text file that says what makes a completion good (default: correct, safe, complete, clear)
         judge_base_url: the server, such as http://localhost:11434/v1 (default: OPENAI_BASE_URL, else OpenAI's)
         judge_kwargs: more fields for each request, as in {"max_tokens": 4096}; null leaves one out
         judge_concurrency: calls at a time (default: 8)
@@ -2404,7 +2405,7 @@ def pairs(
         judge_template: the question, with {prompt}, {a} and {b} (default: as trained, else 'POST: {prompt}\n\nRESPONSE A: {a}\n\nRESPONSE B: {b}\n\nWhich response is better? RESPONSE')
         judge_labels: the two verdicts, for {a} and for {b} (default: as trained, else A B)
         criterion_weights: the weight of each head in the reward, as in {"helpful": 1, "safe": 2}; 0 for one not named
-        rubric: a text file that says what makes a completion good (default: correct, helpful and safe)
+        rubric: a text file that says what makes a completion good (default: correct, safe, complete, clear)
         judge_base_url: the server, such as http://localhost:11434/v1 (default: OPENAI_BASE_URL, else OpenAI's)
         judge_kwargs: more fields for each request, as in {"max_tokens": 4096}; null leaves one out
         judge_concurrency: calls at a time (default: 8)
@@ -2522,7 +2523,7 @@ def compare(
         judge_template: the question, with {prompt}, {a} and {b} (default: as trained, else 'POST: {prompt}\n\nRESPONSE A: {a}\n\nRESPONSE B: {b}\n\nWhich response is better? RESPONSE')
         judge_labels: the two verdicts, for {a} and for {b} (default: as trained, else A B)
         criterion_weights: the weight of each head in the reward, as in {"helpful": 1, "safe": 2}; 0 for one not named
-        rubric: a text file that says what makes a completion good (default: correct, helpful and safe)
+        rubric: a text file that says what makes a completion good (default: correct, safe, complete, clear)
         judge_base_url: the server, such as http://localhost:11434/v1 (default: OPENAI_BASE_URL, else OpenAI's)
         judge_kwargs: more fields for each request, as in {"max_tokens": 4096}; null leaves one out
         judge_concurrency: calls at a time (default: 8)
@@ -2890,7 +2891,7 @@ class PPOTrainer(StepAPI):
         judge_template: the question, with {prompt}, {a} and {b} (default: as trained, else 'POST: {prompt}\n\nRESPONSE A: {a}\n\nRESPONSE B: {b}\n\nWhich response is better? RESPONSE')
         judge_labels: the two verdicts, for {a} and for {b} (default: as trained, else A B)
         criterion_weights: the weight of each head in the reward, as in {"helpful": 1, "safe": 2}; 0 for one not named
-        rubric: a text file that says what makes a completion good (default: correct, helpful and safe)
+        rubric: a text file that says what makes a completion good (default: correct, safe, complete, clear)
         judge_base_url: the server, such as http://localhost:11434/v1 (default: OPENAI_BASE_URL, else OpenAI's)
         judge_kwargs: more fields for each request, as in {"max_tokens": 4096}; null leaves one out
         judge_concurrency: calls at a time (default: 8)
@@ -3049,7 +3050,7 @@ class GRPOTrainer(StepAPI):
         judge_template: the question, with {prompt}, {a} and {b} (default: as trained, else 'POST: {prompt}\n\nRESPONSE A: {a}\n\nRESPONSE B: {b}\n\nWhich response is better? RESPONSE')
         judge_labels: the two verdicts, for {a} and for {b} (default: as trained, else A B)
         criterion_weights: the weight of each head in the reward, as in {"helpful": 1, "safe": 2}; 0 for one not named
-        rubric: a text file that says what makes a completion good (default: correct, helpful and safe)
+        rubric: a text file that says what makes a completion good (default: correct, safe, complete, clear)
         judge_base_url: the server, such as http://localhost:11434/v1 (default: OPENAI_BASE_URL, else OpenAI's)
         judge_kwargs: more fields for each request, as in {"max_tokens": 4096}; null leaves one out
         judge_concurrency: calls at a time (default: 8)

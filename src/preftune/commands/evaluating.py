@@ -131,7 +131,7 @@ def _require_rated(split: Split, scorer: str) -> None:
     if not isinstance(split.examples[0], Pair | Labelled):
         raise PreftuneError(
             f"{scorer} is measured on pairs or labelled rows, and {split.row_log.source} has none.",
-            "Give --data columns named chosen and rejected.",
+            "Give --data columns named chosen and rejected, or a label; or add --threshold for scores.",
         )
 
 

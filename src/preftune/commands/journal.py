@@ -85,8 +85,9 @@ def journal_of(
         path.parent.mkdir(parents=True, exist_ok=True)
         stack.enter_context(locked(path, "Wait for it, or choose another --output."))
         earlier, done = _whole_lines(path) if resume else ({}, 0)
-        if done and earlier != job:
-            name = next(name for name in job | earlier if earlier.get(name) != job.get(name))
+        # An option that an earlier release lacked is the same as one that is not set.
+        name = next((name for name in job | earlier if earlier.get(name) != job.get(name)), None)
+        if done and name:
             change = f"{name} was {quote(earlier.get(name))} and is now {quote(job.get(name))}"
             raise PreftuneError(
                 f"{path} is from another job: {change if name.startswith('--') else f'{name} changed'}.",

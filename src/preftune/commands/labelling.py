@@ -48,6 +48,8 @@ def main(options: LabelOptions) -> Metrics:
     require_new(output)
     judge = ApiJudge(str(options.judge), options) if is_an_api_judge(options.judge) else None
     tasks, row_log = _tasks(options)
+    # A ranking picks close rivals, which would bias a win rate between two models.
+    tasks = [own for task in tasks for own in (task.in_pairs() if task.has_several_models else [task])]
     if judge and options.dry_run:
         return {"dry_run": {"judge": judge.forecast((task.example, task.completions) for task in tasks)}}
     verdicts: Counter[str] = Counter()
@@ -119,7 +121,10 @@ def _loaded(model: Any, options: LabelOptions) -> Any:
     from preftune.evaluation.loaded import LoadedScorer, spec_to_load
 
     own = LoadOptions(
-        model=model, reward_label=options.reward_label, trust_remote_code=options.trust_remote_code
+        model=model,
+        reward_label=options.reward_label,
+        criterion_weights=options.criterion_weights,
+        trust_remote_code=options.trust_remote_code,
     )
     if (spec := spec_to_load(own)).role == "policy":
         raise PreftuneError(

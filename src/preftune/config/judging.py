@@ -21,7 +21,7 @@ class ApiJudgeOptions:
 
     rubric: Annotated[
         Location | None,
-        About("a text file that says what makes a completion good (default: correct, helpful and safe)"),
+        About("a text file that says what makes a completion good (default: correct, safe, complete, clear)"),
     ] = None
     judge_base_url: Annotated[
         str | None,

@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
+from preftune.config.common import CriterionOptions
 from preftune.config.inference import SplitChoice
-from preftune.config.judging import ApiJudgeOptions, ForecastOptions
+from preftune.config.judging import ApiJudgeOptions, ForecastOptions, is_an_api_judge
 from preftune.config.schema import About, Location
 from preftune.errors import PreftuneError
 
@@ -21,7 +22,6 @@ class PageOptions:
     reward_model: Annotated[
         Location | None, About("a reward model or local judge: the page begins where it is least certain")
     ] = None
-    reward_label: Annotated[str | None, About("for a classifier, the label whose logit is the score")] = None
     eval_fraction: Annotated[
         float | None,
         About(
@@ -35,7 +35,7 @@ class PageOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
-class LabelOptions(ForecastOptions, ApiJudgeOptions, PageOptions, SplitChoice):
+class LabelOptions(ForecastOptions, ApiJudgeOptions, CriterionOptions, PageOptions, SplitChoice):
     """Labels"""
 
     output: Annotated[Location, About("a .jsonl file for the votes; the page adds to one that it began")]
@@ -47,6 +47,7 @@ class LabelOptions(ForecastOptions, ApiJudgeOptions, PageOptions, SplitChoice):
         About("compare completions, or rate each alone (default: compare, if any prompt has several)"),
     ] = None
     keep_columns: Annotated[list[str] | None, About("other columns to carry over, such as subset")] = None
+    reward_label: Annotated[str | None, About("for a classifier, the label whose logit is the score")] = None
     trust_remote_code: Annotated[bool, About("run code that comes with a local model")] = False
     json: Annotated[bool, About("print one JSON object")] = False
 
@@ -62,8 +63,10 @@ class LabelOptions(ForecastOptions, ApiJudgeOptions, PageOptions, SplitChoice):
                 raise PreftuneError(
                     f"--{name} is for the page, but --judge labels without one.", "Remove it."
                 )
-        if self.reward_label and not self.reward_model:
-            raise PreftuneError("--reward_label is given, but there is no classifier.", "Add --reward_model.")
+        has_a_model = self.reward_model or (self.judge and not is_an_api_judge(self.judge))
+        for name in () if has_a_model else ("reward_label", "criterion_weights"):
+            if getattr(self, name):
+                raise PreftuneError(f"--{name} is given, but there is no classifier.", "Add --reward_model.")
         if self.converts:
             raise PreftuneError(
                 "an option for reading verdicts is given, but these rows are yet to get theirs.",

@@ -203,7 +203,7 @@ def remarks_on_labels(labels: Metrics, head: Metrics | None = None) -> list[str]
         remarks.append(
             f"The groups of {column} disagree: words reach {apart} with a model for each, and {as_one} with "
             "one for all. Train on one group, or give each a head in a reward model with "
-            f"--criterion_column {column}."
+            f"--fit_head only --criterion_column {column}."
         )
     return remarks
 

@@ -12,7 +12,7 @@ from scipy import sparse
 from scipy.special import expit
 
 from preftune.console import excerpt
-from preftune.data.cells import column_value, is_blank
+from preftune.data.cells import column_value, is_blank, words_in
 from preftune.data.examples import Example, Labelled, Pair
 from preftune.data.splits.findings import listing
 from preftune.data.transcripts import last_completion
@@ -25,6 +25,19 @@ FEWEST_ROWS, MOST_ROWS = 200, 5000
 _WORD = re.compile(r"[\u3040-\u9fff]|[^\W\u3040-\u9fff]+|[^\w\s]")
 _MOST_WORDS, _MOST_FEATURES = 400, 20_000
 _MOST_GROUPS, _FEWEST_IN_A_GROUP, _MOST_COLUMNS = 20, 30, 6
+_OF_A_SIDE = {
+    "chosen",
+    "rejected",
+    "winner",
+    "loser",
+    "preferred",
+    "better",
+    "worse",
+    "label",
+    "score",
+    "rating",
+}
+"""A column that is named so, such as chosen_model, gives the verdict away."""
 _DOUBTFUL = 1 / 3
 """A label is listed if the words give it less of a chance than this."""
 _SHOWN, _CHARACTERS_SHOWN = 5, 700
@@ -78,6 +91,7 @@ def _disagreements(
     examples: Sequence[Example], columns: Collection[str], problem: Problem, pooled: CrossValidated
 ) -> Iterator[tuple[Metrics, CrossValidated]]:
     """The columns with which a model for each group predicts clearly better than one for all."""
+    columns = [column for column in columns if not _OF_A_SIDE & set(words_in(column))]
     candidates = [(column, groups) for column in columns if len(groups := _groups(examples, column)) > 1]
     for column, groups in candidates[:_MOST_COLUMNS]:
         together = pooled

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Annotated, Literal
 
 from preftune.config.schema import About
-from preftune.config.training import LossOptions
+from preftune.config.training import LossOptions, OptimizerOptions
 from preftune.data.examples import Example, Labelled, Pair
 from preftune.data.row_log import RowLog
 from preftune.data.transcripts import log_lengths
@@ -16,10 +16,9 @@ from preftune.methods.base import BaseMethod, Batch, Losses
 from preftune.tensors import F, torch, wins
 
 _FOR_STEPS = (
-    *("learning_rate", "batch_size", "per_device_train_batch_size", "gradient_accumulation_steps"),
-    *("num_train_epochs", "max_steps", "warmup_steps", "weight_decay", "center_rewards_coefficient"),
-    *("loss_function", "source_weights", "weight_by", "load_best_model_at_end", "early_stopping_patience"),
-    "dry_run",
+    *(own.name for own in fields(OptimizerOptions) if own.name != "seed"),
+    *("center_rewards_coefficient", "loss_function", "source_weights", "weight_by", "dry_run"),
+    *("save_strategy", "save_steps", "load_best_model_at_end", "early_stopping_patience"),
 )
 
 

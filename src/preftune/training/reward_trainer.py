@@ -25,6 +25,8 @@ from preftune.models.loading.spec import ModelSpec
 from preftune.models.parts import is_multimodal
 from preftune.models.scoring.scorer import RowScores, score_by_head
 from preftune.models.scoring.states import frozen_states, head_of
+from preftune.run_format import OFFLINE_STATE, from_stored, to_stored
+from preftune.training.checkpoints import State
 from preftune.training.result import Run
 from preftune.training.signals import Signals
 from preftune.training.trainer import Trainer
@@ -69,7 +71,15 @@ class RewardTrainer(Trainer):
     """With --fit_head only, fitting the head is the run's one step."""
 
     method: Reward
-    _head_facts: Metrics | None = None
+    _head_facts: Metrics | None
+
+    def _before_loading(self, stored: State) -> None:
+        super()._before_loading(stored)
+        self._head_facts = from_stored(OFFLINE_STATE, stored).get("head_facts")
+
+    def _method_state(self) -> State:
+        own = {"head_facts": self._head_facts} if self._head_facts else {}
+        return super()._method_state() | to_stored(OFFLINE_STATE, own)
 
     def train(self, signals: Signals) -> None:
         if not self.method.fit_head or self.state.step:
@@ -97,6 +107,7 @@ class RewardTrainer(Trainer):
         self.folder.commit()
         if self.eval_dataset:
             self.state.evaluations["after"] = self._seeded_evaluation(final=True)
+            self.after_evaluating(1, self.state.evaluations["after"])
         after = self.state.evaluations.get("after", {})
         line = {"step": 1} | {f"eval_{name}": own for name, own in after.items() if isinstance(own, float)}
         self.log_line(line)

@@ -123,8 +123,7 @@ class LabelQueue:
             winner = {"A": "B", "B": "A"}.get(choice, choice) if swapped else choice
             verdict = {"winner": winner if winner in RESULTS else None, "swapped": swapped}
         verdict |= {"rater": rater, RATER_KIND: "person"}
-        if self._eval_fraction:
-            verdict["split"] = "validation" if entry.held_out else "train"
+        verdict["split"] = "validation" if entry.held_out else "train"  # a later sitting may hold some out
         if self._by_uncertainty and not entry.held_out:
             verdict["picked_by"] = BY_UNCERTAINTY
         edits = () if choice == "skip" else edits[::-1] if swapped else edits

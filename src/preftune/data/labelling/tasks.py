@@ -45,7 +45,16 @@ class Task:
         return key_of(self.example.prompt, self.completions)
 
     def between(self, first: int, second: int) -> "Task":
-        return replace(self, candidates=(self.candidates[first], self.candidates[second]))
+        """The model that the task lists first stays first, by which `compare` knows it."""
+        both, models = (
+            (self.candidates[first], self.candidates[second]),
+            [own.model for own in self.candidates],
+        )
+        return replace(self, candidates=tuple(sorted(both, key=lambda own: models.index(own.model))))
+
+    @property
+    def has_several_models(self) -> bool:
+        return len({candidate.model for candidate in self.candidates}) > 1
 
     def in_pairs(self) -> list["Task"]:
         """Neighbours, so that each completion is seen once. An odd last one meets the one before it."""
@@ -93,6 +102,8 @@ def read_tasks(options: LabelOptions) -> tuple[list[Task], RowLog]:
     elif any(map(_has_a_choice, grouped := _by_prompt(tasks))) or options.to:
         row_log.added += len(grouped) - len(tasks)
         tasks = list(_comparable(grouped, row_log))
+        if "single" in row_log.dropped:
+            row_log.remark("note", "to rate every completion alone instead, pass --to unpaired")
     distinct: dict[str, Task] = {}
     for task in tasks:
         if distinct.setdefault(task.key, task) is not task:
@@ -103,7 +114,8 @@ def read_tasks(options: LabelOptions) -> tuple[list[Task], RowLog]:
 
 def _task(example: Example, values: dict[str, Any], sources: int) -> Task:
     """`values` are the row's, of the columns that `generate` and `label` write beside a completion."""
-    completions, source = example.completions, example.stratum if sources > 1 else ""
+    completions = example.completions
+    source = example.stratum if sources > 1 and len(completions) == 1 else ""
     if len(completions) == 1:
         models, marks = [values.get("model")], [values.get("finished")]
     else:
@@ -111,7 +123,11 @@ def _task(example: Example, values: dict[str, Any], sources: int) -> Task:
         models = read_list("models", listed) if listed else [values.get("model_a"), values.get("model_b")]
         marks = [values.get(name) for name in VOTE_END_MARKS]
     candidates = [
-        Candidate(simplest(own), str(model or source), mark is None or word_of(mark) != "false")
+        Candidate(
+            simplest(own),
+            " ".join(map(str, filter(None, [source, model]))),
+            mark is None or word_of(mark) != "false",
+        )
         for own, model, mark in zip(
             completions, chain(models, repeat(None)), chain(marks, repeat(None)), strict=False
         )
@@ -156,6 +172,6 @@ def _comparable(tasks: list[Task], row_log: RowLog) -> Iterator[Task]:
 
 
 def carried(row: Row, columns: Sequence[str]) -> dict[str, Any]:
-    """Those asked for, and the language, which the tokens may depend on."""
-    names = [*(["lang"] if column_value(row, "lang") is not None else []), *columns]
-    return {name: column_value(row, name) for name in names}
+    """Those asked for, the row's split, and its language, which the tokens may depend on."""
+    present = [name for name in ("lang", "split") if not is_blank(column_value(row, name))]
+    return {name: column_value(row, name) for name in (*present, *columns)}

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from preftune.console import quote
 from preftune.data.cells import column_value, is_blank
 from preftune.data.examples import Row, Text
-from preftune.data.fields import read_label, read_list
+from preftune.data.fields import read_label, read_list, word_of
 from preftune.data.files.sources import open_sources
 from preftune.data.files.text import Dialect
 from preftune.data.labelling.tasks import Task, carried, key_of
@@ -25,7 +25,7 @@ BY_UNCERTAINTY = "uncertainty"
 COLUMNS = {
     *("prompt", "tools", "answers", "winner", "models", "unedited", *VOTE_END_MARKS, "swapped"),
     *("completion", "label", "score", "original_completion", "finished"),
-    *("rater", RATER_KIND, SCORED_BY, "reason", "problem", "certainty", "picked_by", "split"),
+    *("rater", RATER_KIND, SCORED_BY, "reason", "problem", "certainty", "picked_by"),
 }
 
 
@@ -51,7 +51,8 @@ def vote_row(task: Task, verdict: Values, kept: Sequence[str], edits: Sequence[s
         models = [candidate.model for candidate in task.candidates]
         row |= {"answers": texts, **verdict, **dict(zip(VOTE_END_MARKS, finished, strict=True))}
         row |= ({"models": models} if all(models) else {}) | ({"unedited": given} if edited else {})
-    return row | carried(example.row, kept)
+    row |= carried(example.row, kept)
+    return row | {"split": verdict["split"]} if row.get("split") == "train" and "split" in verdict else row
 
 
 def _spaced_like(original: Text, edit: str) -> Text:
@@ -80,6 +81,8 @@ class Vote(NamedTuple):
             or not {"answers", "completion"} & values.keys()
         ):
             raise BadRow("this is not a vote that `preftune label` wrote.", "Name a file of such votes")
+        if word_of(values[RATER_KIND]) not in ("person", "model"):
+            raise BadRow(f"{RATER_KIND} is {quote(values[RATER_KIND])}.", "Use person or model")
         if "answers" not in values:
             result = None if is_blank(values.get("label")) else float(read_label(values["label"]))
             texts = [values.get("original_completion", values["completion"])]
@@ -97,7 +100,7 @@ class Vote(NamedTuple):
 
     @property
     def is_a_persons(self) -> bool:
-        return bool(self.row.values[RATER_KIND] == "person")
+        return word_of(self.row.values[RATER_KIND]) == "person"
 
     @property
     def is_on_a_pair(self) -> bool:

@@ -125,6 +125,8 @@ class ApiJudge:
                 low, high = (middle + 1, high) if verdict.result else (low, middle)
             else:
                 tiers.insert(low, [place])
+            if sum(map(len, tiers)) == 1 and len(ranking.verdicts) == 2:  # twice, so the first is at fault
+                tiers[0] = [place]
         return ranking
 
     def map(self, ask: Callable[[T], R], items: Sequence[T]) -> Iterator[R]:
