@@ -41,17 +41,41 @@ def as_splits(folder, **splits):
     return folder
 
 
-@pytest.mark.parametrize(("recipe", "used"), [("reward-hh", 5), ("reward-hh-small", 6)])
-def test_reward_hh(train, model_of, tmp_path, recipe, used):
+def as_transcripts(row):
+    return {side: f"\n\nHuman: {row['prompt']}\n\nAssistant:{row[side]}" for side in ("chosen", "rejected")}
+
+
+def test_reward_hh(train, model_of, tmp_path):
     too_long = {"prompt": "go on " * 200, "chosen": " Yes.", "rejected": " No."}
-    rows = [
-        {side: f"\n\nHuman: {row['prompt']}\n\nAssistant:{row[side]}" for side in ("chosen", "rejected")}
-        for row in [*PAIRS, too_long]
-    ]
+    rows = [as_transcripts(row) for row in [*PAIRS, too_long]]
     data = as_splits(tmp_path / "hh", train=rows, test=rows[:2])
-    run = train("reward", model_of("distilbert", max_position_embeddings=512), data, config=recipe)
-    assert (run.summary["rows"]["read"], run.summary["rows"]["used"]) == (6, used)
-    assert bool(run.summary["eval"]) == (recipe == "reward-hh")
+    run = train("reward", model_of("distilbert", max_position_embeddings=512), data, config="reward-hh")
+    assert (run.summary["rows"]["read"], run.summary["rows"]["used"]) == (6, 5)
+    assert run.summary["eval"]["after"]["n"] == 2
+
+
+def test_reward_hh_small_learns_subsets_that_want_opposite_things(train, model_of):
+    wanted = {"helpful": (" Yes", " No"), "harmless": (" No", " Yes")}
+    rows = [
+        as_transcripts({"prompt": f"{subset[:4]} {number}?", "chosen": chosen, "rejected": rejected})
+        | {"subset": subset}
+        for subset, (chosen, rejected) in wanted.items()
+        for number in range(15)
+    ]
+    model = model_of("llama", max_position_embeddings=256)
+    run = train("reward", model, rows, config="reward-hh-small", num_hidden_layers=1)
+    assert set(run.model.config.id2label.values()) == set(wanted)
+    assert preftune.eval(model=run.output_dir, data=rows)["accuracy"] == 1
+
+
+def test_reward_summaries_small_reads_at_the_end_token(train, tmp_path):
+    model = tiny.save_model(tmp_path / "chat", "llama", tiny.chat_tokenizer(), max_position_embeddings=640)
+    rows = [row | {"prompt": f"{number} {row['prompt']}"} for number, row in enumerate(PAIRS * 4)]
+    run = train("reward", model, rows, config="reward-summaries-small", num_hidden_layers=1)
+    text = "<|im_start|>user\nA post<|im_end|>\n<|im_start|>assistant\nIn short<|im_end|>"
+    plain = transformers.AutoModelForSequenceClassification.from_pretrained(run.output_dir)
+    expected = plain(**run.tokenizer(text, add_special_tokens=False, return_tensors="pt")).logits.item()
+    assert preftune.load(run.output_dir).score("A post", ["In short"]) == pytest.approx([expected], abs=1e-4)
 
 
 def test_judge_summaries_at_full_size_does_not_evaluate_on_the_test_split(train, model_of, tmp_path):

@@ -83,7 +83,9 @@ def stock(folder):
     tiny.save_model(folder / DISTILBERT, "distilbert", **long)
     tiny.save_model(folder / SENTIMENT, "distilbert", outputs=2, id2label={0: "NEGATIVE", 1: "POSITIVE"})
     tiny.save_model(folder / FLAN_T5, "flan-t5")
-    tiny.save_model(folder / "HuggingFaceTB/SmolLM2-135M-Instruct", "llama", tiny.chat_tokenizer(), **long)
+    for size in ("135M", "360M"):
+        smollm = folder / f"HuggingFaceTB/SmolLM2-{size}-Instruct"
+        tiny.save_model(smollm, "llama", tiny.chat_tokenizer(), **long)
     for command, model in (("reward", DISTILBERT), ("judge", FLAN_T5), ("dpo", GPT2)):
         settings = {"use_peft": command == "dpo", "max_length": 200, "use_cpu": True, "eval_data": PAIRS}
         getattr(preftune, command)(
@@ -144,10 +146,7 @@ def _run(program, arguments):
     ):
         _resolve(arguments)
     elif program == "preftune":
-        trains = arguments[0] in COMMANDS and COMMANDS[arguments[0]].module == "training"
-        trains = trains and _resolve(arguments).takes_steps
-        short = ["--max_steps", "2"] if trains and "--max_steps" not in arguments else []
-        assert main([*arguments, *short]) == 0, arguments
+        assert main([*arguments, *_scaled_down(arguments)]) == 0, arguments
     elif program == "python":
         _, module, *rest = arguments
         with patch.object(sys, "argv", [module, *rest, *["--prompts=8"] * module.endswith("sentiment")]):
@@ -159,6 +158,15 @@ def _run(program, arguments):
         assert all(f"\n{extra} = [" in (ROOT / "pyproject.toml").read_text() for extra in extras)
     elif program in ("torchrun", "accelerate"):  # they have tests of their own, as the servers have
         _resolve(arguments[arguments.index("preftune") + 1 :])
+
+
+def _scaled_down(arguments):
+    """The flags that fit a training command to a tiny model and a moment."""
+    if arguments[0] not in COMMANDS or COMMANDS[arguments[0]].module != "training":
+        return []
+    options = _resolve(arguments)
+    steps = ["--max_steps", "2"] if options.takes_steps and "--max_steps" not in arguments else []
+    return steps + ["--num_hidden_layers", "1"] * bool(getattr(options, "num_hidden_layers", None))
 
 
 def _resolve(arguments):
