@@ -1,6 +1,7 @@
 """Reward models for small data: fitted heads, criteria, length control, thumbs and scores."""
 
 import random
+import re
 
 import numpy as np
 import pytest
@@ -68,6 +69,7 @@ def test_cross_validation_learns_nothing_from_noise_even_where_rows_repeat():
 )
 def test_a_head_alone_learns_and_leaves_the_rest_as_it_was(train, model_of, family, options, capsys):
     run = train("reward", model_of(family), pairs(60), eval_data=pairs(40, 1), fit_head="only", **options)
+    assert re.search(r"training \d\d of [\d,]+ parameters", capsys.readouterr().err)
     assert (run.summary["outcome"], run.summary["eval"]["before"]["accuracy"]) == ("better", 0.5)
     assert min(run.summary["head"]["value"], run.summary["eval"]["after"]["accuracy"]) > 0.85
     (row,) = preftune.score(model=run.output_dir, data=pairs(1, 2))

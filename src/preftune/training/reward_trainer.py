@@ -77,6 +77,9 @@ class RewardTrainer(Trainer):
         super()._before_loading(stored)
         self._head_facts = from_stored(OFFLINE_STATE, stored).get("head_facts")
 
+    def _trained_module(self) -> torch.nn.Module:
+        return super()._trained_module() if self.method.takes_steps else head_of(self.scorer)
+
     def _method_state(self) -> State:
         own = {"head_facts": self._head_facts} if self._head_facts else {}
         return super()._method_state() | to_stored(OFFLINE_STATE, own)

@@ -185,7 +185,7 @@ class Trainer:
             self.run.record(self.method), self.method, self.scorer.compute, resume.models
         )
         self.saver = Saver(self.model, self.spec, record, self.scorer.value_head)
-        trained = sum(parameter.numel() for parameter in self.model.parameters() if parameter.requires_grad)
+        trained = sum(own.numel() for own in self._trained_module().parameters() if own.requires_grad)
         size, compute = f"{trained:,} of {self.model.num_parameters():,}", self.scorer.compute
         with ExitStack() as stack:
             self.engine = start_engine(self.scorer, self.method, self.run.accelerator)
@@ -210,6 +210,9 @@ class Trainer:
             self._after_loading()
             self.close = stack.pop_all().close
         return self
+
+    def _trained_module(self) -> torch.nn.Module:
+        return self.model
 
     def _before_loading(self, stored: State) -> None:
         """A separate reference is scored and freed here, so that it is never in memory with the policy."""
