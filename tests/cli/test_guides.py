@@ -14,6 +14,7 @@ def test_every_workflow_is_listed_in_both_sizes(cli):
     listed = [line.split()[3] for line in out.splitlines() if line.startswith("preftune ")]
     expected = [*WORKFLOWS, *(f"{name}-small" for name in WORKFLOWS)]
     expected += [f"grpo-{task}-small" for task in ("arithmetic", "calculator", "sentiment")]
+    expected.append("reward-summaries-small")
     assert (code, listed) == (0, sorted(expected))
 
 
@@ -45,7 +46,7 @@ def test_mistakes(cli, arguments, message):
     ("typed", "offered"),
     [
         ("preftune re", ["reward", "report", "recipes"]),
-        ("preftune dpo --loss", ["--loss_function", "--loss_type"]),
+        ("preftune dpo --loss", ["--loss_function", "--loss_type", "--loss_weights"]),
         ("preftune ppo --loss", []),
         ("preftune dpo --loss_type si", ["sigmoid", "simpo", "sigmoid_norm"]),
         ("preftune kto --config kto", ["kto-chat", "kto-chat-small", "kto mine.yaml"]),

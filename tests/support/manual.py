@@ -162,7 +162,7 @@ def _run(program, arguments):
 
 def _scaled_down(arguments):
     """The flags that fit a training command to a tiny model and a moment."""
-    if arguments[0] not in COMMANDS or COMMANDS[arguments[0]].module != "training":
+    if "--help" in arguments or arguments[0] not in COMMANDS or COMMANDS[arguments[0]].module != "training":
         return []
     options = _resolve(arguments)
     steps = ["--max_steps", "2"] if options.takes_steps and "--max_steps" not in arguments else []

@@ -98,10 +98,10 @@ def memory_for(monkeypatch):
                 scores.per_token.register_hook(fail) if scores.per_token.requires_grad else fail()
             return scores
 
-        def decoding(self, model, prompts, *others):
-            fail() if len({prompt.prefix.tobytes() for prompt in prompts}) > 2 else start(
-                self, model, prompts, *others
-            )
+        def decoding(self, model, prompts, compute, max_new_tokens, at_once, value_head):
+            if len({prompt.prefix.tobytes() for prompt in prompts[:at_once]}) > 2:
+                fail()
+            start(self, model, prompts, compute, max_new_tokens, at_once, value_head)
 
         monkeypatch.setattr(Scorer, "forward", scoring)
         monkeypatch.setattr(SharedDecoding, "__init__", decoding)

@@ -105,7 +105,7 @@ def test_the_server_follows_the_policy_as_it_leaves_its_reference(setting, comma
     print(command, use_peft, [(line["sampler_logp_gap"], line["kl"]) for line in lines])
     assert max(line["sampler_logp_gap"] for line in lines) < 0.01
     assert lines[0]["kl"] == 0
-    assert max(line["kl"] for line in lines) > 0.1
+    assert max(abs(line["kl"]) for line in lines) > 0.1  # on so few tokens, its estimate can be negative
     assert not any((tmp_path / "weights").iterdir())
 
 
