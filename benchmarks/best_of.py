@@ -22,7 +22,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("posts", type=Path)
     parser.add_argument("reward_models", nargs="+")
-    parser.add_argument("--prompts", type=int, default=60)
+    parser.add_argument("--prompts", type=int, default=50)
     options = parser.parse_args()
     posts = [*dict.fromkeys(row["prompt"] for row in read(options.posts))][: options.prompts]
     rows = [

@@ -55,6 +55,9 @@ def test_a_rater_who_disagrees_is_named_in_check_and_in_the_report(cli, train, m
     report = train("reward", model_of("gpt2"), data, max_steps=1).report.read_text()
     assert all("The groups of rater disagree" in text for text in (cli("check", "--data", data)[1], report))
     assert "Learning curve" in report
+    with_heads = train("reward", model_of("gpt2"), data, fit_head="only", criterion_column="rater")
+    advised = ["Train on one group" in text for text in (report, with_heads.report.read_text())]
+    assert advised == [True, False]
 
 
 def test_the_learning_curve_says_whether_more_labels_would_help():

@@ -1,6 +1,6 @@
 """What each metric is called and how it is written, and metrics as small tables."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from preftune.config.recipes import written
@@ -188,7 +188,14 @@ def baseline_table(labels: Metrics, head: Metrics | None = None) -> list[list[st
     return rows if "balanced_accuracy" in first else [row[:2] for row in rows]
 
 
-def remarks_on_labels(labels: Metrics, head: Metrics | None = None) -> list[str]:
+def change_interval(metric: str, ends: Sequence[float]) -> str:
+    low, high = (f"{100 * end:+.1f}" if metric == "accuracy" else f"{end:+.3f}" for end in ends)
+    return f"95% interval of the change {low} to {high}{' points' if metric == 'accuracy' else ''}"
+
+
+def remarks_on_labels(
+    labels: Metrics, head: Metrics | None = None, criterion_column: str | None = None
+) -> list[str]:
     """Whether more labels would help, and which groups disagree."""
     own = head or labels
     line, (low, high) = LINES[own["metric"]], own["doubling_gain_interval"] or (0, 0)
@@ -196,14 +203,17 @@ def remarks_on_labels(labels: Metrics, head: Metrics | None = None) -> list[str]
     change = (
         f"From {half:,} to {whole:,} rows, {line.label} went from {line.show(before)} to {line.show(after)}"
     )
-    unclear = f"That shows no gain from more labels (95% interval of the change {low:+.3f} to {high:+.3f})."
+    unclear = f"A gain from more labels is not shown ({change_interval(own['metric'], (low, high))})."
     remarks = [f"{change}, so more labels are likely to help." if low > 0 else f"{change}. {unclear}"]
     for found in labels.get("disagreeing", []):
         column, apart, as_one = found["column"], line.show(found["apart"]), line.show(found["as_one"])
+        advice = (
+            " Train on one group, or give each a head in a reward model with "
+            f"--fit_head only --criterion_column {column}."
+        )
         remarks.append(
             f"The groups of {column} disagree: words reach {apart} with a model for each, and {as_one} with "
-            "one for all. Train on one group, or give each a head in a reward model with "
-            f"--fit_head only --criterion_column {column}."
+            f"one for all.{'' if column == criterion_column else advice}"
         )
     return remarks
 

@@ -15,7 +15,7 @@ from preftune.evaluation.diagnostics import (
     picked_the_checkpoint,
 )
 from preftune.evaluation.history import History
-from preftune.evaluation.text import LINES, headline_of, pairs_in
+from preftune.evaluation.text import LINES, change_interval, headline_of, pairs_in
 from preftune.kinds import Metrics
 
 Outcome = Literal["better", "worse", "no difference shown", "not measured"]
@@ -166,9 +166,7 @@ def _on_change(run: History, name: str, finding: str) -> Verdict:
             ),
         )
     else:
-        low, high = (f"{100 * end:+.1f}" if name == "accuracy" else f"{end:+.3f}" for end in interval)
-        unit = " points" if name == "accuracy" else ""
-        text = f"{opening}: {finding} (95% interval of the change {low} to {high}{unit})."
+        text = f"{opening}: {finding} ({change_interval(name, interval)})."
         text += _on_length(after) if name == "accuracy" and opening.startswith("Better") else ""
     if outcome == "better" and any(both_less_likely(run)):
         text += " It ranks better, but its completions may be worse."

@@ -170,7 +170,7 @@ class RunView:
         doubtful = words.get("likely_mislabelled", {})
         return {
             "table": baseline_table(words, head),
-            "remarks": remarks_on_labels(words, head),
+            "remarks": remarks_on_labels(words, head, self.run.options.get("criterion_column")),
             "curve": Curves.of("Learning curve, by the rows learnt from", series, share=True),
             "doubtful": doubtful.get("count", 0),
             "cards": [
