@@ -8,7 +8,7 @@ import preftune
 from preftune.evaluation import diagnostics, verdicts
 from preftune.evaluation.history import History
 from preftune.evaluation.ranking import on_runs
-from tests.support import scorers
+from tests.support import scorers, tiny
 from tests.support.reinforcement import ROWS, vowels
 from tests.support.tiny import HELD_OUT, POLITE
 
@@ -303,3 +303,15 @@ def test_a_scorer_cannot_be_added_on_resuming_and_is_not_said_to_be_trained_agai
         )
     judged = train("sft", model_of("gpt2"), POLITE, **settings, judge=model_of("qwen2")).output_dir
     assert preftune.compare(model=judged, judge=model_of("qwen2"), max_new_tokens=2)["trained_against"] == []
+
+
+def test_the_completions_that_are_checked_can_be_sampled(train, model_of):
+    def written(**options):
+        run = train("dpo", model_of("llama"), eval_data=tiny.PAIRS, learning_rate=1e-12, **options)
+        rows = [row for row in tiny.read_rows(run.output_dir / "samples.jsonl") if row["split"] == "eval"]
+        return [[row["completion"] for row in rows if bool(row["step"]) == late] for late in (False, True)]
+
+    (greedy, _), (before, after) = written(), written(generation_temperature=1)
+    assert greedy != before == after
+    with pytest.raises(preftune.PreftuneError, match="this is beam search"):
+        written(generation_temperature=1, num_beams=2)

@@ -221,7 +221,7 @@ def sft(
     load_best_model_at_end: bool = False, metric_for_best_model: str | None = None, greater_is_better: bool | None = None, early_stopping_patience: int | None = None,
     early_stopping_threshold: float = 0.0, fsdp: bool = False, deepspeed: Settings | None = None, report_to: Names = 'none', run_name: str | None = None, project: str | None = None,
     entity: str | None = None, callbacks: Functions | None = None, push_to_hub: bool = False, hub_model_id: str | None = None, hub_private_repo: bool = True, predict_with_generate: bool | None = None,
-    max_new_tokens: int | None = None, num_beams: int = 1, logged_samples: int = 4, ref_model: ModelSource | None = None, loss_function: Function | None = None,
+    max_new_tokens: int | None = None, num_beams: int = 1, generation_temperature: float = 0.0, logged_samples: int = 4, ref_model: ModelSource | None = None, loss_function: Function | None = None,
     criterion_weights: dict[str, Any] | None = None, rubric: Location | None = None, judge_base_url: str | None = None, judge_kwargs: dict[str, Any] | None = None, judge_concurrency: int = 8,
     judge_timeout: float = 120.0, judge_max_calls: int | None = None, judge_max_failures: float = 0.1, reward_model: Models | None = None, reward_label: Labels | None = None,
     reward_function: Functions | None = None, judge: ModelSource | None = None,
@@ -352,6 +352,7 @@ def sft(
         predict_with_generate: have the policy complete every prompt, for chrF and the copy rate (default: in eval, on demonstrations and for encoder-decoders) (also generate_during_eval)
         max_new_tokens: a completion's budget (default: half as much again as the longest reference) (also generation_max_length)
         num_beams: above 1, beam search instead of greedy (default: 1) (also generation_num_beams)
+        generation_temperature: above 0, sampling instead of greedy, for a model that will be used so (default: 0.0)
         logged_samples: held-out prompts whose completions, before and after, go to samples.jsonl; 0 generates nothing, so the verdict cannot check them (default: 4)
         ref_model: the model to stay close to (default: model as it is at the start)
         loss_function: replaces the method's loss: a function from a preftune.Batch to a loss per row, as file.py:name
@@ -702,7 +703,7 @@ def dpo(
     load_best_model_at_end: bool = False, metric_for_best_model: str | None = None, greater_is_better: bool | None = None, early_stopping_patience: int | None = None,
     early_stopping_threshold: float = 0.0, fsdp: bool = False, deepspeed: Settings | None = None, report_to: Names = 'none', run_name: str | None = None, project: str | None = None,
     entity: str | None = None, callbacks: Functions | None = None, push_to_hub: bool = False, hub_model_id: str | None = None, hub_private_repo: bool = True, predict_with_generate: bool | None = None,
-    max_new_tokens: int | None = None, num_beams: int = 1, logged_samples: int = 4, ref_model: ModelSource | None = None, loss_function: Function | None = None,
+    max_new_tokens: int | None = None, num_beams: int = 1, generation_temperature: float = 0.0, logged_samples: int = 4, ref_model: ModelSource | None = None, loss_function: Function | None = None,
     criterion_weights: dict[str, Any] | None = None, rubric: Location | None = None, judge_base_url: str | None = None, judge_kwargs: dict[str, Any] | None = None, judge_concurrency: int = 8,
     judge_timeout: float = 120.0, judge_max_calls: int | None = None, judge_max_failures: float = 0.1, reward_model: Models | None = None, reward_label: Labels | None = None,
     reward_function: Functions | None = None, judge: ModelSource | None = None,
@@ -835,6 +836,7 @@ def dpo(
         predict_with_generate: have the policy complete every prompt, for chrF and the copy rate (default: in eval, on demonstrations and for encoder-decoders) (also generate_during_eval)
         max_new_tokens: a completion's budget (default: half as much again as the longest reference) (also generation_max_length)
         num_beams: above 1, beam search instead of greedy (default: 1) (also generation_num_beams)
+        generation_temperature: above 0, sampling instead of greedy, for a model that will be used so (default: 0.0)
         logged_samples: held-out prompts whose completions, before and after, go to samples.jsonl; 0 generates nothing, so the verdict cannot check them (default: 4)
         ref_model: the model to stay close to (default: model as it is at the start)
         loss_function: replaces the method's loss: a function from a preftune.Batch to a loss per row, as file.py:name
@@ -881,7 +883,7 @@ def orpo(
     load_best_model_at_end: bool = False, metric_for_best_model: str | None = None, greater_is_better: bool | None = None, early_stopping_patience: int | None = None,
     early_stopping_threshold: float = 0.0, fsdp: bool = False, deepspeed: Settings | None = None, report_to: Names = 'none', run_name: str | None = None, project: str | None = None,
     entity: str | None = None, callbacks: Functions | None = None, push_to_hub: bool = False, hub_model_id: str | None = None, hub_private_repo: bool = True, predict_with_generate: bool | None = None,
-    max_new_tokens: int | None = None, num_beams: int = 1, logged_samples: int = 4, ref_model: ModelSource | None = None, loss_function: Function | None = None,
+    max_new_tokens: int | None = None, num_beams: int = 1, generation_temperature: float = 0.0, logged_samples: int = 4, ref_model: ModelSource | None = None, loss_function: Function | None = None,
     criterion_weights: dict[str, Any] | None = None, rubric: Location | None = None, judge_base_url: str | None = None, judge_kwargs: dict[str, Any] | None = None, judge_concurrency: int = 8,
     judge_timeout: float = 120.0, judge_max_calls: int | None = None, judge_max_failures: float = 0.1, reward_model: Models | None = None, reward_label: Labels | None = None,
     reward_function: Functions | None = None, judge: ModelSource | None = None, beta: float = 0.1,
@@ -1012,6 +1014,7 @@ def orpo(
         predict_with_generate: have the policy complete every prompt, for chrF and the copy rate (default: in eval, on demonstrations and for encoder-decoders) (also generate_during_eval)
         max_new_tokens: a completion's budget (default: half as much again as the longest reference) (also generation_max_length)
         num_beams: above 1, beam search instead of greedy (default: 1) (also generation_num_beams)
+        generation_temperature: above 0, sampling instead of greedy, for a model that will be used so (default: 0.0)
         logged_samples: held-out prompts whose completions, before and after, go to samples.jsonl; 0 generates nothing, so the verdict cannot check them (default: 4)
         ref_model: the model to stay close to (default: model as it is at the start)
         loss_function: replaces the method's loss: a function from a preftune.Batch to a loss per row, as file.py:name
@@ -1053,7 +1056,7 @@ def kto(
     load_best_model_at_end: bool = False, metric_for_best_model: str | None = None, greater_is_better: bool | None = None, early_stopping_patience: int | None = None,
     early_stopping_threshold: float = 0.0, fsdp: bool = False, deepspeed: Settings | None = None, report_to: Names = 'none', run_name: str | None = None, project: str | None = None,
     entity: str | None = None, callbacks: Functions | None = None, push_to_hub: bool = False, hub_model_id: str | None = None, hub_private_repo: bool = True, predict_with_generate: bool | None = None,
-    max_new_tokens: int | None = None, num_beams: int = 1, logged_samples: int = 4, ref_model: ModelSource | None = None, loss_function: Function | None = None,
+    max_new_tokens: int | None = None, num_beams: int = 1, generation_temperature: float = 0.0, logged_samples: int = 4, ref_model: ModelSource | None = None, loss_function: Function | None = None,
     criterion_weights: dict[str, Any] | None = None, rubric: Location | None = None, judge_base_url: str | None = None, judge_kwargs: dict[str, Any] | None = None, judge_concurrency: int = 8,
     judge_timeout: float = 120.0, judge_max_calls: int | None = None, judge_max_failures: float = 0.1, reward_model: Models | None = None, reward_label: Labels | None = None,
     reward_function: Functions | None = None, judge: ModelSource | None = None, beta: float = 0.1, desirable_weight: float | None = None, undesirable_weight: float | None = None,
@@ -1184,6 +1187,7 @@ def kto(
         predict_with_generate: have the policy complete every prompt, for chrF and the copy rate (default: in eval, on demonstrations and for encoder-decoders) (also generate_during_eval)
         max_new_tokens: a completion's budget (default: half as much again as the longest reference) (also generation_max_length)
         num_beams: above 1, beam search instead of greedy (default: 1) (also generation_num_beams)
+        generation_temperature: above 0, sampling instead of greedy, for a model that will be used so (default: 0.0)
         logged_samples: held-out prompts whose completions, before and after, go to samples.jsonl; 0 generates nothing, so the verdict cannot check them (default: 4)
         ref_model: the model to stay close to (default: model as it is at the start)
         loss_function: replaces the method's loss: a function from a preftune.Batch to a loss per row, as file.py:name
@@ -1858,7 +1862,8 @@ def train(
     load_best_model_at_end: bool = False, metric_for_best_model: str | None = None, greater_is_better: bool | None = None, early_stopping_patience: int | None = None,
     early_stopping_threshold: float = 0.0, fsdp: bool = False, deepspeed: Settings | None = None, report_to: Names = 'none', run_name: str | None = None, project: str | None = None,
     entity: str | None = None, callbacks: Functions | None = None, push_to_hub: bool = False, hub_model_id: str | None = None, hub_private_repo: bool = True, predict_with_generate: bool | None = None,
-    max_new_tokens: int | None = None, num_beams: int = 1, logged_samples: int = 4, ref_model: ModelSource | None = None, loss_function: Function | None = None, **options: Any,
+    max_new_tokens: int | None = None, num_beams: int = 1, generation_temperature: float = 0.0, logged_samples: int = 4, ref_model: ModelSource | None = None, loss_function: Function | None = None,
+    **options: Any,
 ) -> Run:
     r"""Train with a method of your own.
 
@@ -1987,6 +1992,7 @@ def train(
         predict_with_generate: have the policy complete every prompt, for chrF and the copy rate (default: in eval, on demonstrations and for encoder-decoders) (also generate_during_eval)
         max_new_tokens: a completion's budget (default: half as much again as the longest reference) (also generation_max_length)
         num_beams: above 1, beam search instead of greedy (default: 1) (also generation_num_beams)
+        generation_temperature: above 0, sampling instead of greedy, for a model that will be used so (default: 0.0)
         logged_samples: held-out prompts whose completions, before and after, go to samples.jsonl; 0 generates nothing, so the verdict cannot check them (default: 4)
         ref_model: the model to stay close to (default: model as it is at the start)
         loss_function: replaces the method's loss: a function from a preftune.Batch to a loss per row, as file.py:name
@@ -2239,7 +2245,7 @@ def eval(
     as_: Literal['judge', 'policy'] | None = None, reward_label: str | None = None, rubric: Location | None = None, judge_base_url: str | None = None, judge_kwargs: dict[str, Any] | None = None,
     judge_concurrency: int = 8, judge_timeout: float = 120.0, judge_max_calls: int | None = None, judge_max_failures: float = 0.1, dry_run: bool = False, reward_function: Functions | None = None,
     judge: ModelSource | None = None, by: str | None = None, max_eval_rows: int | None = None, json: bool = False, predict_with_generate: bool | None = None, max_new_tokens: int | None = None,
-    num_beams: int = 1, ref_model: ModelSource | None = None, beta: float | None = None, preview: int = 3,
+    num_beams: int = 1, generation_temperature: float = 0.0, ref_model: ModelSource | None = None, beta: float | None = None, preview: int = 3,
 ) -> dict[str, Any]:
     r"""Measure a model on labelled data.
 
@@ -2318,6 +2324,7 @@ def eval(
         predict_with_generate: have the policy complete every prompt, for chrF and the copy rate (default: in eval, on demonstrations and for encoder-decoders) (also generate_during_eval)
         max_new_tokens: a completion's budget (default: half as much again as the longest reference) (also generation_max_length)
         num_beams: above 1, beam search instead of greedy (default: 1) (also generation_num_beams)
+        generation_temperature: above 0, sampling instead of greedy, for a model that will be used so (default: 0.0)
         ref_model: the reference for a policy's implicit reward, or none (default: that of its run)
         beta: makes that reward log-odds, for calibration (default: that of its DPO or KTO run)
         preview: the most confident mistakes to show (default: 3)

@@ -20,7 +20,14 @@ _WRITING = {
     "reward_label": "POSITIVE",
     "max_new_tokens": 16,
 }
-_TRAINING = {"learning_rate": 1e-4, "batch_size": 16, "beta": 0.2, "eval_fraction": 0.15}
+_TRAINING = {
+    "learning_rate": 1e-4,
+    "batch_size": 16,
+    "beta": 0.2,
+    "sft_weight": 0.5,  # or it drifts towards runs of line breaks
+    "eval_fraction": 0.15,
+    "generation_temperature": 1,  # as it is compared; greedy distilgpt2 repeats itself even untrained
+}
 
 
 def main(options: DemoOptions) -> Run:

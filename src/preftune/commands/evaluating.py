@@ -140,11 +140,12 @@ def _generation_eval(evaluator: Evaluator, split: Split, options: EvalOptions) -
     from preftune.evaluation.generation_eval import GenerationEval
 
     spec = evaluator.spec
-    asked = options.predict_with_generate or options.max_new_tokens or options.num_beams > 1
+    searches = options.num_beams > 1 or options.generation_temperature
+    asked = options.predict_with_generate or options.max_new_tokens or searches
     if asked and (spec.role != "policy" or options.predict_with_generate is False):
         raise PreftuneError(
             "options for generation are given, but nothing is generated here.",
-            "Remove --predict_with_generate, --max_new_tokens and --num_beams.",
+            "Remove --predict_with_generate, --max_new_tokens, --num_beams and --generation_temperature.",
         )
     usual = type(split.examples[0]) is Demonstration or spec.info.family == "encoder-decoder"
     if not asked and not (usual and spec.role == "policy" and options.predict_with_generate is None):

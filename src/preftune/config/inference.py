@@ -116,7 +116,10 @@ class MeasureOptions:
 class EvalOptions(GenerationEvalOptions, MeasureOptions, ScoringOptions):
     """Evaluation"""
 
-    _for_a_model = ("ref_model", "beta", "predict_with_generate", "max_new_tokens", "num_beams")
+    _for_a_model = (
+        *("ref_model", "beta"),
+        *("predict_with_generate", "max_new_tokens", "num_beams", "generation_temperature"),
+    )
 
     ref_model: Annotated[
         ModelSource | None,

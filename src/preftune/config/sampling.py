@@ -163,3 +163,6 @@ class GenerationEvalOptions:
     num_beams: Annotated[
         int, About("above 1, beam search instead of greedy", aliases=("generation_num_beams",), at_least=1)
     ] = 1
+    generation_temperature: Annotated[
+        float, About("above 0, sampling instead of greedy, for a model that will be used so", at_least=0)
+    ] = 0.0

@@ -62,6 +62,11 @@ class GenerationEval:
 
         That takes empty prompts too, and of a single prompt a sample for each row.
         """
+        temperature = options.generation_temperature
+        if temperature and options.num_beams > 1:
+            raise PreftuneError(
+                "--generation_temperature is for sampling, but this is beam search.", "Remove it."
+            )
         by_prompt, languages = defaultdict(list), spec.processor.config.language_columns
         for place, item in enumerate(items):
             example = item.example
@@ -72,9 +77,12 @@ class GenerationEval:
                     *(column_value(example.row, name) for name in languages),
                 ]
                 by_prompt[xxh3_128_digest(str(asked).encode())].append(place)
-        places, self._params = list(by_prompt.values()), SamplingParams(0, num_beams=options.num_beams)
+        places, self._params = (
+            list(by_prompt.values()),
+            SamplingParams(temperature, num_beams=options.num_beams),
+        )
         if most and len(places) == 1 and len(places[0]) > 1:
-            places, self._params = [[place] for place in places[0]], SamplingParams()
+            places, self._params = [[place] for place in places[0]], SamplingParams(temperature or 1)
         groups = mapped(partial(taken, items), places[:most])
         self._spec, self._columns = spec, columns
         self._budget = options.max_new_tokens or _budget(groups, spec, highest_budget)
