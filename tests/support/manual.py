@@ -146,7 +146,7 @@ def _run(program, arguments):
     ):
         _resolve(arguments)
     elif program == "preftune":
-        assert main([*arguments, *_scaled_down(arguments)]) == 0, arguments
+        assert main(_scaled_down(arguments)) == 0, arguments
     elif program == "python":
         _, module, *rest = arguments
         with patch.object(sys, "argv", [module, *rest, *["--prompts=8"] * module.endswith("sentiment")]):
@@ -161,12 +161,17 @@ def _run(program, arguments):
 
 
 def _scaled_down(arguments):
-    """The flags that fit a training command to a tiny model and a moment."""
+    """The command, fitted to a tiny model and a moment."""
+    if "--min_gap" in arguments:  # a tiny model's completions are all about as good
+        place = arguments.index("--min_gap")
+        return arguments[:place] + arguments[place + 2 :]
     if "--help" in arguments or arguments[0] not in COMMANDS or COMMANDS[arguments[0]].module != "training":
-        return []
+        return arguments
     options = _resolve(arguments)
     steps = ["--max_steps", "2"] if options.takes_steps and "--max_steps" not in arguments else []
-    return steps + ["--num_hidden_layers", "1"] * bool(getattr(options, "num_hidden_layers", None))
+    return (
+        arguments + steps + ["--num_hidden_layers", "1"] * bool(getattr(options, "num_hidden_layers", None))
+    )
 
 
 def _resolve(arguments):
