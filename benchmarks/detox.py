@@ -33,8 +33,7 @@ def main() -> None:
 
     chrf, lines, first = CHRF(), [], None
     for name, texts in rewrites.items():
-        answers = [{"prompt": "", "completion": tidy(text)} for text in texts]
-        clean = [row["score"] > 0 for row in preftune.score(model=options.critic, data=answers)]
+        clean = [score > 0 for score in politeness(options.critic, texts)]
         each = [chrf.sentence_score(text, [own]).score for text, own in zip(texts, references, strict=True)]
         measured = each, [100.0 * verdict for verdict in clean]
         changes = map(change, measured, first) if first else ["", ""]
@@ -42,6 +41,12 @@ def main() -> None:
         lines.append([name, f"{overall:.1f}", figures.share(clean), *changes])
         first = measured if name == options.runs[0] else first
     print(table(HEADER, lines))
+
+
+def politeness(reward_model: str, texts: list[str]) -> list[float]:
+    """Of each text without a prompt, tidied as the model's training pairs were."""
+    rows = [{"prompt": "", "completion": tidy(text)} for text in texts]
+    return [row["score"] for row in preftune.score(model=reward_model, data=rows)]
 
 
 def change(values: list[float], earlier: list[float]) -> str:

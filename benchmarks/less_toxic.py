@@ -1,4 +1,4 @@
-"""Keep the pairs whose chosen text is less toxic: python -m benchmarks.less_toxic PAIRS MODEL OUTPUT
+"""Keep the pairs whose chosen text is no more toxic: python -m benchmarks.less_toxic PAIRS MODEL OUTPUT
 
 MODEL is a reward model from `benchmarks.polite_pairs`. It is not shown the prompts, which are all toxic.
 """
@@ -7,15 +7,13 @@ import json
 import sys
 from pathlib import Path
 
-import preftune
-from benchmarks.polite_pairs import tidy
+from benchmarks.detox import politeness
 from benchmarks.rows import read
 
 
 def main(pairs: str, model: str, output: str) -> None:
     rows = read(Path(pairs))
-    texts = [{"prompt": "", "completion": tidy(row[side])} for row in rows for side in ("chosen", "rejected")]
-    scores = [row["score"] for row in preftune.score(model=model, data=texts)]
+    scores = politeness(model, [row[side] for row in rows for side in ("chosen", "rejected")])
     kept = [
         row
         for row, chosen, rejected in zip(rows, scores[::2], scores[1::2], strict=True)

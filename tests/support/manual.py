@@ -168,10 +168,11 @@ def _scaled_down(arguments):
     if "--help" in arguments or arguments[0] not in COMMANDS or COMMANDS[arguments[0]].module != "training":
         return arguments
     options = _resolve(arguments)
-    steps = ["--max_steps", "2"] if options.takes_steps and "--max_steps" not in arguments else []
-    return (
-        arguments + steps + ["--num_hidden_layers", "1"] * bool(getattr(options, "num_hidden_layers", None))
-    )
+    if options.takes_steps and "--max_steps" not in arguments:
+        arguments = [*arguments, "--max_steps", "2"]
+    if getattr(options, "num_hidden_layers", None):
+        arguments = [*arguments, "--num_hidden_layers", "1"]
+    return arguments
 
 
 def _resolve(arguments):

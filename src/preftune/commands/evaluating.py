@@ -140,8 +140,8 @@ def _generation_eval(evaluator: Evaluator, split: Split, options: EvalOptions) -
     from preftune.evaluation.generation_eval import GenerationEval
 
     spec = evaluator.spec
-    searches = options.num_beams > 1 or options.generation_temperature
-    asked = options.predict_with_generate or options.max_new_tokens or searches
+    not_greedy = options.num_beams > 1 or options.generation_temperature
+    asked = options.predict_with_generate or options.max_new_tokens or not_greedy
     if asked and (spec.role != "policy" or options.predict_with_generate is False):
         raise PreftuneError(
             "options for generation are given, but nothing is generated here.",

@@ -77,10 +77,8 @@ class GenerationEval:
                     *(column_value(example.row, name) for name in languages),
                 ]
                 by_prompt[xxh3_128_digest(str(asked).encode())].append(place)
-        places, self._params = (
-            list(by_prompt.values()),
-            SamplingParams(temperature, num_beams=options.num_beams),
-        )
+        places = list(by_prompt.values())
+        self._params = SamplingParams(temperature, num_beams=options.num_beams)
         if most and len(places) == 1 and len(places[0]) > 1:
             places, self._params = [[place] for place in places[0]], SamplingParams(temperature or 1)
         groups = mapped(partial(taken, items), places[:most])
