@@ -1,7 +1,9 @@
 """Short names for models and data, and the folder that a run is given."""
 
+import os
 import re
 import time
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +17,12 @@ def short_name(source: Any, otherwise: str) -> str:
 
 
 def folder_for(pattern: str, model: Any, data: Any) -> Path:
-    fillings = {
-        "model": short_name(model, "model"),
-        "data": short_name(data, "data"),
-        "time": time.strftime("%Y%m%d-%H%M%S"),
-    }
-    return Path(re.sub(r"\{(model|data|time)\}", lambda match: fillings[match[1]], pattern)).expanduser()
+    """Where a run that began in the same second has the folder, {time} is the next free second."""
+    names = {"model": short_name(model, "model"), "data": short_name(data, "data")}
+
+    def at(second: int) -> Path:
+        fillings = names | {"time": time.strftime("%Y%m%d-%H%M%S", time.localtime(second))}
+        return Path(re.sub(r"\{(model|data|time)\}", lambda match: fillings[match[1]], pattern)).expanduser()
+
+    paths = map(at, count(int(time.time())))
+    return next(path for path in paths if "{time}" not in pattern or not os.path.lexists(path))

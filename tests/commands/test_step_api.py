@@ -1,13 +1,15 @@
 import copy
 import math
+import time
 from contextlib import nullcontext
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 import preftune
 from examples import ppo_sentiment
-from preftune import PreftuneError
+from preftune import PreftuneError, naming
 from tests.support import oracle, tiny
 from tests.support.reinforcement import PROMPTS, completion_terms, lead_of, vowels
 
@@ -33,6 +35,12 @@ def test_a_loop_of_ones_own_learns_and_saves(model_of, make, family):
     assert [path.name for path in (run.output_dir / "checkpoints").iterdir()] == ["step-10"]
     saved = oracle.load(run.output_dir, tiny.kind_of(family))[0]
     assert torch.equal(saved.lm_head.weight, trainer.model.lm_head.weight)
+
+
+def test_two_trainers_made_in_the_same_second_get_a_folder_each(model_of, monkeypatch):
+    monkeypatch.setattr(naming, "time", SimpleNamespace(**vars(time) | {"time": lambda: 1e9}))
+    with preftune.PPOTrainer(model_of("llama")) as first, preftune.PPOTrainer(model_of("llama")) as second:
+        assert first.save().output_dir < second.save().output_dir
 
 
 def test_completions_are_strings_that_know_their_tokens(trainer):

@@ -313,5 +313,9 @@ def test_the_completions_that_are_checked_can_be_sampled(train, model_of):
 
     (greedy, _), (before, after) = written(), written(generation_temperature=1)
     assert greedy != before == after
+
+
+@pytest.mark.parametrize("call", ["dpo", "eval"])
+def test_sampling_with_beams_is_refused_before_anything_is_read(call):
     with pytest.raises(preftune.PreftuneError, match="this is beam search"):
-        written(generation_temperature=1, num_beams=2)
+        getattr(preftune, call)(model="absent", data="absent.jsonl", generation_temperature=1, num_beams=2)

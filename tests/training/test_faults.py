@@ -1,10 +1,12 @@
 import errno
+import itertools
 import resource
 import shutil
 import signal
 import tempfile
 from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -17,7 +19,7 @@ from preftune.generation.shared_decoding import SharedDecoding
 from preftune.methods.dpo import DPO
 from preftune.models.devices import choose_compute
 from preftune.models.scoring.scorer import Scorer, retry_on_oom
-from preftune.training import folder
+from preftune.training import folder, state
 from tests.support import oracle, tiny
 from tests.support.runs import assert_identical, rewound
 from tests.support.tiny import PAIRS
@@ -189,6 +191,27 @@ def test_a_dry_run_takes_the_longest_rows_and_leaves_nothing(run, model_of, monk
     assert forecast["peak_memory_bytes"] > forecast["checkpoint_bytes"] > 10_000
     assert torch.equal(model.lm_head.weight, weights)
     assert not hasattr(model, "peft_config")
+
+
+def test_a_dry_run_forecasts_the_completions_for_the_verdict_and_scores_none(run, monkeypatch):
+    def reward(completions, **_):
+        raise AssertionError
+
+    ticks = itertools.count()
+    monkeypatch.setattr(
+        state, "time", SimpleNamespace(perf_counter=ticks.__next__)
+    )  # all work takes a second
+    held_out = [PAIRS[0] | {"prompt": f"question {number}"} for number in range(48)]
+
+    def generating(**options):
+        summary = run(
+            "dpo", "runs/dry", eval_data=held_out, max_new_tokens=2, dry_run=True, **options
+        ).summary
+        return summary["dry_run"]["seconds_by_part"]["generating"]
+
+    assert generating(logged_samples=0) == 0
+    assert generating() == 2  # before and after
+    assert generating(reward_function=reward) == 2 * 48 / 16
 
 
 def test_a_dry_run_prints_memory_and_time(cli, model_of, tmp_path):

@@ -96,6 +96,8 @@ def tune_process() -> None:
     """Settings for the whole process. Only the command makes them: an import must not."""
     # Where DeepSpeed is installed, saving any model imports it, and it greets standard output.
     logging.getLogger("DeepSpeed").addFilter(lambda record: record.funcName != "get_accelerator")
+    # PEFT imports bitsandbytes, which on import warns of an optional kernel that it cannot download.
+    logging.getLogger("bitsandbytes.backends.cpu.ops").addFilter(lambda record: record.funcName != "<module>")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
         os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")

@@ -131,6 +131,10 @@ class EvalOptions(GenerationEvalOptions, MeasureOptions, ScoringOptions):
     ] = None
     preview: Annotated[int, About("the most confident mistakes to show", at_least=0)] = 3
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.check_generation()
+
 
 @dataclass(frozen=True, kw_only=True)
 class ReportOptions(RecipeOptions):

@@ -166,3 +166,9 @@ class GenerationEvalOptions:
     generation_temperature: Annotated[
         float, About("above 0, sampling instead of greedy, for a model that will be used so", at_least=0)
     ] = 0.0
+
+    def check_generation(self) -> None:
+        if self.generation_temperature and self.num_beams > 1:
+            raise PreftuneError(
+                "--generation_temperature is for sampling, but this is beam search.", "Remove it."
+            )

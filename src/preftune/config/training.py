@@ -352,6 +352,8 @@ class TrainOptions(
         super().__post_init__()
         self.check_checkpoints()
         self.check_trackers()
+        if isinstance(self, EvalSampleOptions):
+            self.check_generation()
         if isinstance(self, WinRateOptions):
             self.check_api_judge(self.judge)
         if self.fsdp and self.deepspeed not in (None, "none"):

@@ -42,15 +42,15 @@ class GenerationCheck:
         most, budget = (
             (len(items), _HIGHEST_BUDGET) if reward else (max(most, options.logged_samples), budget)
         )
-        self._eval = GenerationEval(items, spec, columns, options, most=most, highest_budget=budget)
+        self.generation = GenerationEval(items, spec, columns, options, most=most, highest_budget=budget)
         self._spec, self._reward, self._trained_against = spec, reward, trained_against
-        self.prompts = self._eval.prompts
+        self.prompts = self.generation.prompts
         self.initial_ids: list[list[int]] = []
         """Of the completions before training. A checkpoint of an earlier release has none."""
 
     def run(self, sampler: Sampler, *, at_the_start: bool) -> tuple[list[Metrics], Metrics]:
         """Each prompt with its completion and, after the start, how they compare with those at the start."""
-        predictions = self._eval.run(sampler)
+        predictions = self.generation.run(sampler)
         lines, samples = [own.as_dict() for own in predictions], [own.sample for own in predictions]
         if at_the_start:
             self.initial_ids = [sample.completion.ids for sample in samples]
@@ -61,7 +61,7 @@ class GenerationCheck:
                 Sample.of(prompt, self._spec.processor, ids)
                 for prompt, ids in zip(self.prompts, own, strict=False)
             ]
-            for own in (self.initial_ids, self._eval.reference_ids)
+            for own in (self.initial_ids, self.generation.reference_ids)
         )
         samples = samples[: len(initial)]
         if not self._reward:

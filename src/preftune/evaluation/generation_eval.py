@@ -63,10 +63,6 @@ class GenerationEval:
         That takes empty prompts too, and of a single prompt a sample for each row.
         """
         temperature = options.generation_temperature
-        if temperature and options.num_beams > 1:
-            raise PreftuneError(
-                "--generation_temperature is for sampling, but this is beam search.", "Remove it."
-            )
         by_prompt, languages = defaultdict(list), spec.processor.config.language_columns
         for place, item in enumerate(items):
             example = item.example
@@ -125,11 +121,11 @@ class GenerationEval:
                 f"chrF leaves out {count(self._unasked, 'prompt')} that the model cannot generate from",
             )
 
-    def run(self, sampler: Sampler) -> Sequence[Prediction]:
-        if not self.prompts:
+    def run(self, sampler: Sampler, most: int | None = None) -> Sequence[Prediction]:
+        if not (prompts := taken(self.prompts, range(len(self.prompts))[:most])):
             return []
         generator = Generator(sampler, self._spec, self._params, 0, range(self._budget, self._budget + 1))
-        samples = generator.stream(self.prompts, range(len(self.prompts)), 1, "generating")
+        samples = generator.stream(prompts, range(len(prompts)), 1, "generating")
         sources = source_texts(mapped(attrgetter("example"), self.prompts), self._columns)
         return kept_like(
             self._questions, map(Prediction, samples, map(itemgetter(1), self._questions), sources)

@@ -14,17 +14,20 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from preftune.console import say
+from preftune.config.training import EvalSampleOptions
+from preftune.console import console_settings, say
 from preftune.data.lazy import mapped
 from preftune.methods.base import BaseMethod
 from preftune.methods.online import OnlineMethod
 from preftune.rewards.api.reward import api_judge_in
+from preftune.training.eval_generation import EvalGeneration
 from preftune.training.folder import RunFolder
 from preftune.training.online_trainer import OnlineTrainer
 from preftune.training.plan import Plan
 from preftune.training.result import Run
 from preftune.training.resuming import ResumePoint
-from preftune.training.trainer import Trainer, TrainerState
+from preftune.training.state import TrainerState
+from preftune.training.trainer import Trainer
 
 M = TypeVar("M", bound=BaseMethod)
 
@@ -78,6 +81,7 @@ def dry_run(trainer: Trainer) -> Run:
             evaluation = _seconds(lambda: trial.eval_dataset and trial.evaluate(final=False))
             trial.state.step = 0
             times = [_seconds(partial(step, len(rows))) for rows in updates]
+            checking = _seconds_of_a_check(trainer, trial)
             saving = _seconds(trial.save_checkpoint)
             on_disk = distributed.on_main(
                 lambda: sum(p.stat().st_size for p in trial.checkpoints.folder.rglob("*"))
@@ -90,6 +94,7 @@ def dry_run(trainer: Trainer) -> Run:
         "reference": reference_seconds * costs[plan.rows_seen()].sum() / costs[tried].sum(),
         "training": sum(times[2:]) * _cost_of(plan.batches(), costs) / _cost_of(typical, costs),
         "evaluating": evaluation * evaluations * len(trainer.eval_dataset) / max(1, len(trial.eval_dataset)),
+        "generating": checking * (evaluations if method.tracks_the_best else 2),
         "saving": saving * (1 + sum(map(plan.saves_at, steps))),
     }
     forecast = {
@@ -104,6 +109,22 @@ def dry_run(trainer: Trainer) -> Run:
     return Run(
         trainer.folder.path, {"method": method.name, "dry_run": forecast}, None, trainer.spec.tokenizer
     )
+
+
+def _seconds_of_a_check(trainer: Trainer, trial: Trainer) -> float:
+    """Of generating for the verdict once, on the run's own prompts and budget. Nothing is scored."""
+    method = trainer.method
+    if not isinstance(method, EvalSampleOptions):
+        return 0
+    with console_settings(silent=True):  # the trial has given the notes
+        check = EvalGeneration.of(
+            method, trainer.run, trainer.eval_dataset, trainer.plan.steps, trainer.reward
+        ).check
+    if not check:
+        return 0
+    with trial.generating() as sampler:
+        seconds = _seconds(partial(check.generation.run, sampler, most=_HELD_OUT_ROWS))
+    return seconds * max(1, len(check.prompts) / _HELD_OUT_ROWS)
 
 
 def _of_the_judge(trainer: Trainer, trial: Trainer, evaluations: int) -> dict[str, Any]:

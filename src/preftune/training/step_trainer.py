@@ -27,8 +27,8 @@ from preftune.training.online_trainer import OnlineTrainer
 from preftune.training.result import Run
 from preftune.training.resuming import ResumePoint, find_resume_point
 from preftune.training.setup import RunSetup
+from preftune.training.state import TrainerState
 from preftune.training.step_inputs import StepInputs, as_list, read_rewards
-from preftune.training.trainer import TrainerState
 
 
 class StepTrainer(OnlineTrainer):

@@ -1,11 +1,9 @@
 """The trainer of every method: set up, loop, evaluate, save."""
 
 import math
-import time
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import cached_property, partial
 from itertools import islice
 from operator import attrgetter
@@ -19,14 +17,11 @@ from torch import Tensor
 from preftune.config.importing import find_functions
 from preftune.config.recipes import as_recipe
 from preftune.config.sampling import listed
-from preftune.config.training import EvalSampleOptions
 from preftune.console import count, say
 from preftune.data.clusters import clusters_of, keys_in
 from preftune.data.lazy import mapped
 from preftune.data.trees import Item, Tree
 from preftune.errors import CannotWrite, NotFinite, OutOfMemory, PreftuneError, ServerFailed, UserCodeFailed
-from preftune.evaluation.generation_check import GenerationCheck
-from preftune.evaluation.generation_eval import GenerationEval, chrf_metrics
 from preftune.evaluation.metrics import Evaluation
 from preftune.evaluation.text import LINES
 from preftune.generation.generator import Sampler, SamplerFactory
@@ -53,19 +48,15 @@ from preftune.models.scoring.value_head import say_if_value_head_unused
 from preftune.progress import progress
 from preftune.rewards.combined import CombinedReward
 from preftune.run_format import (
-    BEST_EVALUATION,
-    METRIC_SUMS,
     METRICS_FILE,
     OFFLINE_STATE,
     OPTIMIZER,
     SAMPLES_FILE,
-    TRAINER_STATE,
     from_stored,
     to_stored,
 )
 from preftune.tensors import to_device
 from preftune.training.checkpoints import (
-    BestEvaluation,
     CheckpointManager,
     State,
     lacks_towers,
@@ -74,6 +65,7 @@ from preftune.training.checkpoints import (
 )
 from preftune.training.engines.base import dropout
 from preftune.training.engines.runtime import sharding_of, shards_weights, start_engine
+from preftune.training.eval_generation import EvalGeneration
 from preftune.training.plan import Mixture, Plan
 from preftune.training.reference import ReferenceScores
 from preftune.training.result import Run
@@ -81,6 +73,7 @@ from preftune.training.resuming import ResumePoint
 from preftune.training.saving.saver import Saver
 from preftune.training.setup import RunSetup
 from preftune.training.signals import Signals, exit_for
+from preftune.training.state import TrainerState
 from preftune.training.trackers import Trackers, run_callbacks
 
 ComputeLoss = Callable[[list[int], Scores], Losses]
@@ -95,44 +88,6 @@ class StepOutput(NamedTuple):
     trees: Sequence[Tree]
     grad_norm: float | None
     samples: Sequence[dict[str, Any]] = ()
-
-
-@dataclass
-class TrainerState:
-    step: int = 0
-    seconds: float = 0.0
-    """Spent on the reference, the rollouts and the updates, without evaluating and saving."""
-    tokens: int = 0
-    shared_tokens: int = 0
-    evaluations: dict[str, Metrics] = field(default_factory=dict)
-    best: BestEvaluation = field(default_factory=BestEvaluation)
-    since_logged: MetricSums = field(default_factory=MetricSums)
-    unlogged_metrics: Metrics | None = None
-    """The last step's gradient norm and learning rate, until that step has been evaluated and logged."""
-    unlogged_samples: list[dict[str, Any]] = field(default_factory=list)
-    log_sizes: dict[str, int] = field(default_factory=dict)
-    """The bytes of each log that belong to this state. A resumed run truncates the rest."""
-
-    @contextmanager
-    def timed(self) -> Iterator[None]:
-        started = time.perf_counter()
-        yield
-        if torch.cuda.is_initialized():
-            torch.cuda.synchronize()
-        self.seconds += time.perf_counter() - started
-
-    def state_dict(self) -> State:
-        best = to_stored(BEST_EVALUATION, vars(self.best))
-        sums = to_stored(METRIC_SUMS, vars(self.since_logged))
-        return to_stored(TRAINER_STATE, vars(self) | {"best": best, "since_logged": sums})
-
-    @classmethod
-    def from_state_dict(cls, stored: State) -> Self:
-        fields = from_stored(TRAINER_STATE, stored)
-        fields["best"] = BestEvaluation(**from_stored(BEST_EVALUATION, fields["best"]))
-        sums = from_stored(METRIC_SUMS, fields["since_logged"])
-        fields["since_logged"] = MetricSums(Counter(sums["sums"]), Counter(sums["counts"]))
-        return cls(**fields)
 
 
 class Trainer:
@@ -217,7 +172,11 @@ class Trainer:
     def _before_loading(self, stored: State) -> None:
         """A separate reference is scored and freed here, so that it is never in memory with the policy."""
         state = from_stored(OFFLINE_STATE, stored)
-        self._prepare_generation(state.get("initial_completions", []))
+        self._generation = EvalGeneration.of(
+            self.method, self.run, self.eval_dataset, self.plan.steps, self.reward
+        )
+        if self._generation.check:
+            self._generation.check.initial_ids = state.get("initial_completions", [])
         self._reference = ReferenceScores.from_state_dict(state) if state.get("ref_scores") else None
         self._initial_eval_scores: Tensor | None = state.get("initial_eval_scores")
         if self._custom_loss and state.get("loss_fingerprint") not in (None, self._custom_loss.fingerprint):
@@ -226,28 +185,6 @@ class Trainer:
         if ref_model and not self._reference:
             with ref_model.patched():
                 self._reference = self._score_reference(ref_model, is_the_policy=False)
-
-    def _prepare_generation(self, initial_completions: list[list[int]]) -> None:
-        self._generation_eval: GenerationEval | None = None
-        self._generation_check: GenerationCheck | None = None
-        method, spec = self.method, self.spec
-        if not (self.eval_dataset and isinstance(method, EvalSampleOptions) and spec.role == "policy"):
-            return
-        arguments = self.eval_dataset, spec, self.run.columns, method
-        if method.predict_with_generate:
-            self._generation_eval = GenerationEval(*arguments)
-            self._generation_eval.report_prompts(required=True)
-        # A few samples are not worth needing the whole of a sharded model on one device.
-        affordable = method.predict_with_generate or not shards_weights(method, self.distributed)
-        if self.reward or (method.logged_samples and affordable):
-            rows, scorers = self.plan.steps * method.global_batch_size, self.run.record(method).scorers
-            check = GenerationCheck(*arguments, rows, self.reward, scorers)
-            check.initial_ids, self._generation_check = initial_completions, check if check.prompts else None
-        if self.reward and not self._generation_check:
-            raise PreftuneError(
-                "no held-out row has both a prompt to generate from and a good completion.",
-                "Remove --reward_model, --reward_function and --judge.",
-            )
 
     def _load_model(self) -> dict[str, Tensor] | None:
         """As at the start of the run, and then with the checkpoint's weights. Returns any merged base."""
@@ -619,23 +556,21 @@ class Trainer:
         return score_all(self.engine.scorer, self.eval_dataset, "evaluating", per_token=per_token)
 
     def _generate_for_eval(self, *, first_or_final: bool) -> Metrics:
-        method, metrics, lines = self.method, dict[str, Any](), list[Metrics]()
-        check = self._generation_check if first_or_final else None
-        if not (check or self._generation_eval):
+        generation = self._generation if first_or_final else self._generation._replace(check=None)
+        if not (generation.check or generation.chrf):
             return {}
-        assert isinstance(method, EvalSampleOptions)
+        with self.generating() as sampler:
+            lines, metrics = generation.run(sampler, at_the_start=not self.state.step)
+        self.log_samples("eval", lines)
+        return metrics
+
+    @contextmanager
+    def generating(self) -> Iterator[Sampler]:
+        """With the weights gathered, and without the patches for training."""
         self.engine.gather_weights()
         self._patches.close()
-        if check:
-            lines, generated = check.run(self.sampler, at_the_start=not self.state.step)
-            metrics = {"generated": generated} if generated else {}
-        if self._generation_eval:
-            predictions = self._generation_eval.run(self.sampler)
-            lines = [own.as_dict() for own in predictions[: method.logged_samples]]
-            metrics |= chrf_metrics(predictions)
+        yield self.sampler
         self._apply_patches()
-        self.log_samples("eval", lines[: method.logged_samples])
-        return metrics
 
     # Saving
 
@@ -668,7 +603,7 @@ class Trainer:
     def _method_state(self) -> State:
         """What `_before_loading` gets back after a resume."""
         state: State = {"ref_scores": None, "initial_eval_scores": self._initial_eval_scores}
-        state |= {"initial_completions": self._generation_check.initial_ids} if self._generation_check else {}
+        state |= {"initial_completions": self._generation.check.initial_ids} if self._generation.check else {}
         state |= self._reference.state_dict() if self._reference else {}
         state |= {"loss_fingerprint": self._custom_loss.fingerprint} if self._custom_loss else {}
         return to_stored(OFFLINE_STATE, state)
