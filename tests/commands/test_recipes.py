@@ -194,7 +194,12 @@ def test_an_unknown_name_lists_the_recipes():
 
 @pytest.mark.parametrize(
     ("command", "recipe"),
-    [("ppo", "ppo-sentiment"), ("ppo", "ppo-sentiment-small"), ("grpo", "grpo-sentiment-small")],
+    [
+        ("ppo", "ppo-sentiment"),
+        ("ppo", "ppo-sentiment-small"),
+        ("grpo", "grpo-sentiment-small"),
+        ("grpo", "rloo-sentiment-small"),
+    ],
 )
 def test_sentiment(train, model_of, command, recipe):
     classifier = tiny.save_model(
