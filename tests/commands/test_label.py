@@ -16,6 +16,7 @@ from preftune.config.labelling import LabelOptions
 from preftune.data.labelling.tasks import read_tasks
 from preftune.data.labelling.vote_file import VoteFile
 from preftune.web.label_queue import LabelQueue
+from preftune.web.markup import unescaped, visible
 from tests.support import tiny
 
 pytestmark = pytest.mark.xdist_group("browser")
@@ -349,3 +350,8 @@ def test_held_out_votes_stay_out_of_training_when_a_plain_file_is_continued():
     vote_on(queue_of(unlabelled(100)), 5)
     vote_on(queue_of(unlabelled(100), eval_fraction=0.5), 20)
     assert 5 < len(preftune.convert(data=VOTES, split="validation")) < 15
+
+
+@pytest.mark.parametrize("original", ["\x1b[1mbolt\x1b[0m", "a bolt, \\x1b and \x07"])
+def test_an_edit_keeps_the_control_characters_that_the_page_shows_as_escapes(original):
+    assert unescaped(visible(original).replace("bolt", "bold"), original) == original.replace("bolt", "bold")

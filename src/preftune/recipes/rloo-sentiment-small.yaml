@@ -12,7 +12,7 @@ reward_clip: 1  # a positive review earns no more for further praise, which woul
 rloo: true
 batch_size: 8
 num_generations: 8
-beta: 0.055
+beta: 0.065
 learning_rate: 8.0e-4
 lr_scheduler_type: linear
 max_steps: 240

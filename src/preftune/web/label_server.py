@@ -14,7 +14,7 @@ from preftune.data.transcripts import readable_turns
 from preftune.errors import PreftuneError
 from preftune.web.bodies import read_body
 from preftune.web.label_queue import Current, LabelQueue
-from preftune.web.markup import as_html, visible
+from preftune.web.markup import as_html, unescaped, visible
 
 _LARGEST_REQUEST = 2**22
 _LONGEST_NAME = 60
@@ -83,8 +83,8 @@ def make_app(queue: LabelQueue, rubric: str, token: str, *, open_locally: bool) 
     @app.post("/vote", dependencies=[Depends(authorised)])
     async def vote(request: Request) -> dict[str, Any]:
         body = await read_body(request, VoteBody, _LARGEST_REQUEST)
-        _require_valid(body, queue, rater := queue.name_of(body.rater))
-        queue.vote(rater, body.task, body.choice, body.edits)
+        rater = queue.name_of(body.rater)
+        queue.vote(rater, body.task, body.choice, _checked_edits(body, queue, rater))
         return _state(queue, rater)
 
     @app.post("/undo", dependencies=[Depends(authorised)])
@@ -104,7 +104,8 @@ def make_app(queue: LabelQueue, rubric: str, token: str, *, open_locally: bool) 
     return app
 
 
-def _require_valid(body: VoteBody, queue: LabelQueue, rater: str) -> None:
+def _checked_edits(body: VoteBody, queue: LabelQueue, rater: str) -> list[str | None]:
+    """As they are to be saved. A vote that cannot be taken is refused."""
     if not (task := queue.task(body.task)):
         raise HTTPException(409, "That task is not in the data that is being labelled.")
     if queue.has_voted(rater, body.task):
@@ -115,6 +116,7 @@ def _require_valid(body: VoteBody, queue: LabelQueue, rater: str) -> None:
     edited = [own for own, edit in zip(shown, body.edits, strict=False) if edit is not None]
     if len(body.edits) not in (0, len(shown)) or not all(isinstance(own, str) for own in edited):
         raise HTTPException(422, "Give an edit or null for each completion. Only plain text can be edited.")
+    return [edit and unescaped(edit, str(own)) for own, edit in zip(shown, body.edits, strict=False)]
 
 
 def _state(queue: LabelQueue, rater: str) -> dict[str, Any]:
@@ -143,7 +145,7 @@ def _task(current: Current, *, swapped: bool) -> dict[str, Any]:
             }
             for own in candidates
         ],
-        "edits": current.edits or [None] * len(candidates),
+        "edits": [edit and visible(edit) for edit in current.edits] or [None] * len(candidates),
     }
 
 

@@ -19,6 +19,14 @@ def visible(text: str) -> str:
     return _INVISIBLE.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
 
 
+def unescaped(edit: str, original: str) -> str:
+    """An edit of `visible(original)`, with the original's control characters in place of their escapes."""
+    for character in set(_INVISIBLE.findall(original)):
+        if visible(character) not in original:
+            edit = edit.replace(visible(character), character)
+    return edit
+
+
 def as_html(text: str) -> str:
     if len(text) > _LONGEST_RENDERED:
         return f'<p class="raw">{escape(visible(text))}</p>'
