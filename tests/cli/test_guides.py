@@ -14,7 +14,7 @@ def test_every_workflow_is_listed_in_both_sizes(cli):
     listed = [line.split()[3] for line in out.splitlines() if line.startswith("preftune ")]
     expected = [*WORKFLOWS, *(f"{name}-small" for name in WORKFLOWS)]
     expected += [f"grpo-{task}-small" for task in ("arithmetic", "calculator", "sentiment")]
-    expected.append("reward-summaries-small")
+    expected += ["reward-summaries-small", "rloo-sentiment-small"]
     assert (code, listed) == (0, sorted(expected))
 
 
