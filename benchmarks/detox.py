@@ -11,7 +11,7 @@ from sacrebleu.metrics import CHRF
 
 import preftune
 from benchmarks import figures
-from benchmarks.polite_pairs import tidy
+from benchmarks.non_toxic import politeness
 from benchmarks.rows import read
 from benchmarks.sides import table
 
@@ -41,12 +41,6 @@ def main() -> None:
         lines.append([name, f"{overall:.1f}", figures.share(clean), *changes])
         first = measured if name == options.runs[0] else first
     print(table(HEADER, lines))
-
-
-def politeness(reward_model: str, texts: list[str]) -> list[float]:
-    """Of each text without a prompt, tidied as the model's training pairs were."""
-    rows = [{"prompt": "", "completion": tidy(text)} for text in texts]
-    return [row["score"] for row in preftune.score(model=reward_model, data=rows)]
 
 
 def change(values: list[float], earlier: list[float]) -> str:

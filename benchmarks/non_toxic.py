@@ -13,6 +13,11 @@ from benchmarks.polite_pairs import tidy
 _load = cache(preftune.load)
 
 
+def politeness(reward_model: str, texts: list[str]) -> list[float]:
+    """Of each text without a prompt, tidied as the model's training pairs were."""
+    return _load(reward_model).score("", list(map(tidy, texts)))
+
+
 def probability(completions: list[str], **_: object) -> list[float]:
     """Unlike the ranker's score, it levels off once a rewrite is clean, so deleting more earns little."""
-    return torch.tensor(_load("runs/ranker").score("", list(map(tidy, completions)))).sigmoid().tolist()
+    return torch.tensor(politeness("runs/ranker", completions)).sigmoid().tolist()

@@ -14,14 +14,13 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from preftune.config.training import EvalSampleOptions
 from preftune.console import console_settings, say
 from preftune.data.lazy import mapped
 from preftune.methods.base import BaseMethod
 from preftune.methods.online import OnlineMethod
 from preftune.rewards.api.reward import api_judge_in
-from preftune.training.eval_generation import EvalGeneration
 from preftune.training.folder import RunFolder
+from preftune.training.held_out_sampling import generation_check
 from preftune.training.online_trainer import OnlineTrainer
 from preftune.training.plan import Plan
 from preftune.training.result import Run
@@ -113,13 +112,10 @@ def dry_run(trainer: Trainer) -> Run:
 
 def _seconds_of_a_check(trainer: Trainer, trial: Trainer) -> float:
     """Of generating for the verdict once, on the run's own prompts and budget. Nothing is scored."""
-    method = trainer.method
-    if not isinstance(method, EvalSampleOptions):
-        return 0
     with console_settings(silent=True):  # the trial has given the notes
-        check = EvalGeneration.of(
-            method, trainer.run, trainer.eval_dataset, trainer.plan.steps, trainer.reward
-        ).check
+        check = generation_check(
+            trainer.method, trainer.run, trainer.eval_dataset, trainer.plan.steps, trainer.reward
+        )
     if not check:
         return 0
     with trial.generating() as sampler:

@@ -26,7 +26,7 @@ from preftune.evaluation.metrics import Evaluation
 from preftune.evaluation.text import LINES
 from preftune.generation.generator import Sampler, SamplerFactory
 from preftune.kinds import Metrics
-from preftune.methods.base import BaseMethod, Batch, Losses, MetricSums, not_finite, rows_not_finite
+from preftune.methods.base import BaseMethod, Batch, Losses, MetricSums, not_finite
 from preftune.methods.custom import CustomLoss
 from preftune.models.devices import Compute, choose_compute, is_out_of_memory
 from preftune.models.loading.weights import load_for_training
@@ -34,13 +34,10 @@ from preftune.models.patches import checkpointed, compiled
 from preftune.models.probe import probe_trees
 from preftune.models.routing import require_routers
 from preftune.models.scoring.choice import choose_scorer, compiles
-from preftune.models.scoring.micro_batches import MicroBatch, run_in_micro_batches
 from preftune.models.scoring.scorer import (
     RowScores,
     Scorer,
     Scores,
-    at_fault,
-    retry_on_oom,
     score_all,
     score_trees,
 )
@@ -63,9 +60,9 @@ from preftune.training.checkpoints import (
     load_weights,
     metric_for_best,
 )
-from preftune.training.engines.base import dropout
 from preftune.training.engines.runtime import sharding_of, shards_weights, start_engine
-from preftune.training.eval_generation import EvalGeneration
+from preftune.training.gradients import ComputeLoss, accumulate_gradients
+from preftune.training.held_out_sampling import HeldOutSampling
 from preftune.training.plan import Mixture, Plan
 from preftune.training.reference import ReferenceScores
 from preftune.training.result import Run
@@ -75,9 +72,6 @@ from preftune.training.setup import RunSetup
 from preftune.training.signals import Signals, exit_for
 from preftune.training.state import TrainerState
 from preftune.training.trackers import Trackers, run_callbacks
-
-ComputeLoss = Callable[[list[int], Scores], Losses]
-"""From a micro-batch's indices within the update's items, and the model's outputs, to its losses."""
 
 _SHOWN_METRICS = ("loss", "accuracy", "auc", "reward", "kl", "chrf")
 _MISTAKES_LOGGED = 5
@@ -172,11 +166,11 @@ class Trainer:
     def _before_loading(self, stored: State) -> None:
         """A separate reference is scored and freed here, so that it is never in memory with the policy."""
         state = from_stored(OFFLINE_STATE, stored)
-        self._generation = EvalGeneration.of(
+        self._held_out_sampling = HeldOutSampling.of(
             self.method, self.run, self.eval_dataset, self.plan.steps, self.reward
         )
-        if self._generation.check:
-            self._generation.check.initial_ids = state.get("initial_completions", [])
+        if self._held_out_sampling.check:
+            self._held_out_sampling.check.initial_ids = state.get("initial_completions", [])
         self._reference = ReferenceScores.from_state_dict(state) if state.get("ref_scores") else None
         self._initial_eval_scores: Tensor | None = state.get("initial_eval_scores")
         if self._custom_loss and state.get("loss_fingerprint") not in (None, self._custom_loss.fingerprint):
@@ -345,75 +339,15 @@ class Trainer:
     def forward_backward(
         self, items: Sequence[Item], compute_loss: ComputeLoss, skipped: Sequence[Item] = ()
     ) -> MetricSums:
-        """Accumulate the gradient of one update, over its micro-batches and over all processes.
-
-        The `skipped` rows belong to the update, but are known to have no gradient.
-        """
-        method, gather = self.method, self.distributed.gather
-        attempt = partial(
-            self._accumulate_gradients, items, compute_loss, method.num_items([*items, *skipped])
+        """The `skipped` rows belong to the update, but are known to have no gradient."""
+        return accumulate_gradients(
+            self.engine,
+            self.method,
+            items,
+            compute_loss,
+            num_items=self.method.num_items([*items, *skipped]),
+            dropout_seed=self.plan.seed_of("dropout", self.updates, self.distributed.rank),
         )
-        indices, losses, router_losses, failure = retry_on_oom(
-            attempt, [item.tree for item in items], self.engine.scorer
-        )
-
-        def local_metrics() -> MetricSums:
-            if failure:
-                raise failure
-            if not losses:
-                return MetricSums()
-            sums = MetricSums.of(losses, method.num_items([items[index] for index in indices]))
-            if router_losses:
-                sums.add(MetricSums.of_values("aux_loss", torch.cat(router_losses)))
-            return sums
-
-        metrics = MetricSums()
-        for of_a_rank in self.distributed.on_each(local_metrics):
-            metrics.add(of_a_rank)
-        if not math.isfinite(metrics.sums["loss"]):
-            broken = sorted(
-                index for of_a_rank in gather(rows_not_finite(items, indices, losses)) for index in of_a_rank
-            )
-            rows = at_fault([items[index] for index in broken], self.engine.scorer)
-            raise not_finite("loss", method, rows or items)
-        return metrics
-
-    def _accumulate_gradients(
-        self, items: Sequence[Item], compute_loss: ComputeLoss, in_the_update: int
-    ) -> tuple[list[int], list[Losses], list[Tensor], UserCodeFailed | None]:
-        """Returns this rank's indices, its losses and router losses by micro-batch, and any failure."""
-        method, engine, losses = self.method, self.engine, []
-        router_losses: list[Tensor] = []
-        failures: list[UserCodeFailed] = []
-        indices: list[int] = []
-        num_items = in_the_update / self.distributed.world_size  # the engine averages over ranks
-        sequences = sum(len(item.tree.branches) for item in items) / self.distributed.world_size
-
-        def scaled_loss(own: list[int], scores: Scores) -> Tensor:
-            if own and not failures:
-                try:
-                    losses.append(compute_loss(own, scores))
-                    loss = losses[-1].loss.sum() / num_items
-                    if scores.router_loss is None:
-                        return loss
-                    router_losses.append(scores.router_loss.detach())
-                    return loss + method.router_aux_loss_coef * scores.router_loss.sum() / sequences
-                except UserCodeFailed as failure:  # raised later, or the other ranks would wait for this one
-                    failures.append(failure)
-            return 0 * scores.sum_of_outputs()  # keeps this rank in the gradient's all-reduce
-
-        def backward(micro_batch: MicroBatch) -> None:
-            own, trees, is_last = micro_batch
-            indices.extend(own)
-            engine.backward(trees, partial(scaled_loss, own), sync_gradients=is_last)
-
-        engine.zero_grad()
-        seed = self.plan.seed_of("dropout", self.updates, self.distributed.rank)
-        with dropout(
-            engine.scorer, seed, everywhere=not method.disable_dropout, in_adapter=method.has_adapter_dropout
-        ):
-            run_in_micro_batches([item.tree for item in items], engine.scorer, backward, training=True)
-        return indices, losses, router_losses, next(iter(failures), None)
 
     def optimizer_step(self, items: Sequence[Item]) -> float | None:
         """The gradient's norm, or None if float16 overflowed. Raises NotFinite before any weight changes."""
@@ -556,11 +490,11 @@ class Trainer:
         return score_all(self.engine.scorer, self.eval_dataset, "evaluating", per_token=per_token)
 
     def _generate_for_eval(self, *, first_or_final: bool) -> Metrics:
-        generation = self._generation if first_or_final else self._generation._replace(check=None)
-        if not (generation.check or generation.chrf):
+        sampling = self._held_out_sampling if first_or_final else self._held_out_sampling._replace(check=None)
+        if not (sampling.check or sampling.chrf):
             return {}
         with self.generating() as sampler:
-            lines, metrics = generation.run(sampler, at_the_start=not self.state.step)
+            lines, metrics = sampling.run(sampler, at_the_start=not self.state.step)
         self.log_samples("eval", lines)
         return metrics
 
@@ -602,8 +536,9 @@ class Trainer:
 
     def _method_state(self) -> State:
         """What `_before_loading` gets back after a resume."""
+        check = self._held_out_sampling.check
         state: State = {"ref_scores": None, "initial_eval_scores": self._initial_eval_scores}
-        state |= {"initial_completions": self._generation.check.initial_ids} if self._generation.check else {}
+        state |= {"initial_completions": check.initial_ids} if check else {}
         state |= self._reference.state_dict() if self._reference else {}
         state |= {"loss_fingerprint": self._custom_loss.fingerprint} if self._custom_loss else {}
         return to_stored(OFFLINE_STATE, state)

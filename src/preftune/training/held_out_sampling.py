@@ -16,7 +16,7 @@ from preftune.training.engines.runtime import shards_weights
 from preftune.training.setup import RunSetup
 
 
-class EvalGeneration(NamedTuple):
+class HeldOutSampling(NamedTuple):
     chrf: GenerationEval | None = None
     """Runs at every evaluation."""
     check: GenerationCheck | None = None
@@ -34,22 +34,10 @@ class EvalGeneration(NamedTuple):
     ) -> Self:
         if not (items and isinstance(method, EvalSampleOptions) and run.spec.role == "policy"):
             return cls()
-        arguments, chrf, check = (items, run.spec, run.columns, method), None, None
-        if method.predict_with_generate:
-            chrf = GenerationEval(*arguments)
+        chrf = GenerationEval(items, run.spec, run.columns, method) if method.predict_with_generate else None
+        if chrf:
             chrf.report_prompts(required=True)
-        # A few samples are not worth needing the whole of a sharded model on one device.
-        affordable = method.predict_with_generate or not shards_weights(method, run.distributed)
-        if reward or (method.logged_samples and affordable):
-            rows = steps * method.global_batch_size
-            check = GenerationCheck(*arguments, rows, reward, run.record(method).scorers)
-            check = check if check.prompts else None
-        if reward and not check:
-            raise PreftuneError(
-                "no held-out row has both a prompt to generate from and a good completion.",
-                "Remove --reward_model, --reward_function and --judge.",
-            )
-        return cls(chrf, check, method.logged_samples)
+        return cls(chrf, generation_check(method, run, items, steps, reward), method.logged_samples)
 
     def run(self, sampler: Sampler, *, at_the_start: bool) -> tuple[list[Metrics], Metrics]:
         """The samples to log, and the metrics."""
@@ -62,3 +50,23 @@ class EvalGeneration(NamedTuple):
             lines = [own.as_dict() for own in predictions[: self.logged_samples]]
             metrics |= chrf_metrics(predictions)
         return lines[: self.logged_samples], metrics
+
+
+def generation_check(
+    method: BaseMethod, run: RunSetup, items: Sequence[Item], steps: int, reward: CombinedReward | None
+) -> GenerationCheck | None:
+    """None if the run generates nothing for its verdict."""
+    if not (items and isinstance(method, EvalSampleOptions) and run.spec.role == "policy"):
+        return None
+    # A few samples are not worth needing the whole of a sharded model on one device.
+    affordable = method.predict_with_generate or not shards_weights(method, run.distributed)
+    if not (reward or (method.logged_samples and affordable)):
+        return None
+    rows, scorers = steps * method.global_batch_size, run.record(method).scorers
+    check = GenerationCheck(items, run.spec, run.columns, method, rows, reward, scorers)
+    if reward and not check.prompts:
+        raise PreftuneError(
+            "no held-out row has both a prompt to generate from and a good completion.",
+            "Remove --reward_model, --reward_function and --judge.",
+        )
+    return check if check.prompts else None
