@@ -1,4 +1,4 @@
-"""How DPO's memory and time grow with the answers and with the rows: python -m benchmarks.growth"""
+"""How DPO's memory and time grow with the completions and with the rows: python -m benchmarks.growth"""
 
 import sys
 import tempfile
@@ -8,7 +8,7 @@ from benchmarks.rows import generated
 from benchmarks.sides import perform, table
 
 CASES = [(1, 4000), (10, 4000), (60, 32), (600, 32)]
-"""Pairs, and the tokens in each answer."""
+"""Pairs, and the tokens in each completion."""
 
 
 def main() -> None:
@@ -27,7 +27,7 @@ def main() -> None:
             run = perform(sys.executable, "ours", task | {"settings": settings})
             lines.append([f"{pairs:,}", f"{tokens:,}", f"{run['seconds']:.1f} s", f"{run['peak_gb']:.2f} GB"])
             print(" | ".join(lines[-1]), file=sys.stderr)
-    print(table(["pairs", "tokens in an answer", "time", "peak memory"], lines))
+    print(table(["pairs", "tokens in a completion", "time", "peak memory"], lines))
 
 
 if __name__ == "__main__":
