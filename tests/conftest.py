@@ -1,3 +1,4 @@
+import gc
 import itertools
 import os
 import shutil
@@ -44,6 +45,13 @@ def _own_folder_on_the_cpu(request, tmp_path, monkeypatch):
     if not request.node.get_closest_marker("gpu"):
         monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
         monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _short_collections():
+    """Or each `gc.collect()` would search all that earlier modules imported."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -168,6 +168,7 @@ def serve(arguments):
     raise SystemExit(main(arguments))
 
 
+@pytest.mark.xdist_group("processes")
 def test_the_command_serves_until_it_is_told_to_stop(cli, model_of):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = str(taken.getsockname()[1])

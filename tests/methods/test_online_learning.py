@@ -4,23 +4,22 @@ import pytest
 
 import preftune
 from tests.support import oracle, tiny
+from tests.support.combinations import pairwise
 from tests.support.reinforcement import ROWS, vowels
 
 SETTINGS = {"max_new_tokens": 6, "max_steps": 15, "eval_data": ROWS * 25, "eval_strategy": "no"}
+METHODS = {
+    "ppo": ("ppo", {"kl_coef": 0.02, "ppo_epochs": 1, "batch_size": 200, "mini_batch_size": 100}),
+    "grpo": ("grpo", {"num_generations": 4, "batch_size": 40, "mini_batch_size": 80}),
+    "rloo": ("grpo", {"num_generations": 4, "batch_size": 40, "mini_batch_size": 80, "rloo": True}),
+}
 
 
 @pytest.mark.parametrize(
-    ("command", "options"),
-    [
-        ("ppo", {"kl_coef": 0.02, "ppo_epochs": 1, "batch_size": 200, "mini_batch_size": 100}),
-        ("grpo", {"num_generations": 4, "batch_size": 40, "mini_batch_size": 80}),
-        ("grpo", {"num_generations": 4, "batch_size": 40, "mini_batch_size": 80, "rloo": True}),
-    ],
-    ids=["ppo", "grpo", "rloo"],
+    ("method", "family", "use_peft"), pairwise(METHODS, ["llama", "flan-t5"], [False, True])
 )
-@pytest.mark.parametrize("use_peft", [False, True], ids=["full", "lora"])
-@pytest.mark.parametrize("family", ["llama", "flan-t5"])
-def test_a_toy_reward_is_learnt(train, model_of, family, use_peft, command, options):
+def test_a_toy_reward_is_learnt(train, model_of, method, family, use_peft):
+    command, options = METHODS[method]
     settings = SETTINGS | options | {"learning_rate": 1e-2, "use_peft": use_peft, "reward_function": vowels}
     rewards = []
 

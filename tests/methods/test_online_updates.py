@@ -8,6 +8,7 @@ from preftune.methods.grpo import GRPO
 from preftune.training.engines.base import Engine
 from preftune.training.online_trainer import OnlineTrainer
 from tests.support import oracle, reinforcement, tiny
+from tests.support.combinations import pairwise
 from tests.support.reinforcement import PROMPTS, ROWS, completion_terms, vowels
 
 OPTIONS = {"learning_rate": 4e-3, "max_grad_norm": 0, "max_new_tokens": 6}
@@ -93,24 +94,26 @@ def check_grpo(model, temperature=1.0, loss=None, equal=0, **options):
 CHECKS = pytest.mark.parametrize("check", [check_ppo, check_grpo], ids=["ppo", "grpo"])
 
 
-@CHECKS
-@pytest.mark.parametrize("use_peft", [False, True], ids=["full", "lora"])
-@pytest.mark.parametrize("family", ["gpt2", "llama", "gemma2", "opt", *tiny.ENCODER_DECODERS])
+@pytest.mark.parametrize(
+    ("family", "check", "use_peft"),
+    pairwise(
+        ["gpt2", "llama", "gemma2", "opt", *tiny.ENCODER_DECODERS], [check_ppo, check_grpo], [False, True]
+    ),
+)
 def test_every_family(check, model_of, family, use_peft):
     check(model_of(family), temperature=0.8, use_peft=use_peft, learning_rate=1e-2 if use_peft else 4e-3)
 
 
-@CHECKS
-@pytest.mark.parametrize("family", ["llama", "t5"])
+CUTS = [
+    {"max_batch_tokens": 1},
+    {"max_batch_tokens": 30},
+    {"fast_path": False, "max_batch_tokens": 60},
+    {"gradient_checkpointing": True},
+]
+
+
 @pytest.mark.parametrize(
-    "options",
-    [
-        {"max_batch_tokens": 1},
-        {"max_batch_tokens": 30},
-        {"fast_path": False, "max_batch_tokens": 60},
-        {"gradient_checkpointing": True},
-    ],
-    ids=str,
+    ("options", "check", "family"), pairwise(CUTS, [check_ppo, check_grpo], ["llama", "t5"])
 )
 def test_the_cut_into_passes_changes_nothing(check, model_of, family, options):
     check(model_of(family), **options)

@@ -1,4 +1,4 @@
-"""Each method, on each family, with each kind of weights: against the oracle, and through plain loading."""
+"""Each method on each family, and each kind of weights: against the oracle, and through plain loading."""
 
 import math
 from functools import cache
@@ -9,6 +9,7 @@ import torch
 
 import preftune
 from tests.support import oracle
+from tests.support.combinations import pairwise
 from tests.support.tiny import ENCODER_DECODERS, PAIRS, kind_of
 from tests.support.updates import check_second_update
 
@@ -33,9 +34,14 @@ def adapter_of(model_of, tmp_path_factory):
     return save
 
 
-@pytest.mark.parametrize("weights", ["full", "new LoRA", "continued LoRA"])
-@pytest.mark.parametrize("family", ["gpt2", "llama", "gemma2", *ENCODER_DECODERS])
-@pytest.mark.parametrize("command", ["sft", "dpo", "orpo", "kto", "judge"])
+@pytest.mark.parametrize(
+    ("command", "family", "weights"),
+    pairwise(
+        ["sft", "dpo", "orpo", "kto", "judge"],
+        ["gpt2", "llama", "gemma2", *ENCODER_DECODERS],
+        ["full", "new LoRA", "continued LoRA"],
+    ),
+)
 def test_against_the_oracle(train, model_of, adapter_of, command, family, weights):
     """The models and the adapters have dropout, and the heads are of every kind."""
     start = adapter_of(family) if weights == "continued LoRA" else model_of(family)

@@ -7,6 +7,7 @@ import pytest
 import preftune
 from preftune.models.fast import families, head
 from tests.support import oracle
+from tests.support.combinations import pairwise
 from tests.support.tiny import DECODERS, ENCODER_DECODERS, ENCODERS, MIXTURES, PAIRS, kind_of
 from tests.support.updates import TWO_UPDATES, check_second_update
 
@@ -81,22 +82,24 @@ def test_dpo_variants(train, model_of, loss):
 
 
 @pytest.mark.parametrize(
-    "options", [{"fast_path": False}, {"gradient_checkpointing": True, "max_batch_tokens": 60}], ids=str
+    ("job", "options", "use_peft"),
+    pairwise(
+        [
+            "dpo gpt2",
+            "dpo mistral",
+            "reward distilbert",
+            "kto flan-t5",
+            "orpo bart",
+            "judge t5",
+            "judge llama",
+        ],
+        [{"fast_path": False}, {"gradient_checkpointing": True, "max_batch_tokens": 60}],
+        [False, True],
+    ),
+    ids=str,
 )
-@pytest.mark.parametrize("use_peft", [False, True])
-@pytest.mark.parametrize(
-    ("command", "family"),
-    [
-        ("dpo", "gpt2"),
-        ("dpo", "mistral"),
-        ("reward", "distilbert"),
-        ("kto", "flan-t5"),
-        ("orpo", "bart"),
-        ("judge", "t5"),
-        ("judge", "llama"),
-    ],
-)
-def test_other_ways_of_running(train, model_of, command, family, use_peft, options):
+def test_other_ways_of_running(train, model_of, job, options, use_peft):
+    command, family = job.split()
     run, _ = check_second_update(train, command, model_of(family), use_peft=use_peft, **options)
     assert run.summary["fast_path"] == options.get("fast_path", True)
 

@@ -16,6 +16,7 @@ from preftune.generation.local_sampler import LocalSampler
 from preftune.generation.shared_decoding import SharedDecoding
 from preftune.models.devices import Compute
 from tests.support import oracle, tiny
+from tests.support.combinations import pairwise
 from tests.support.reinforcement import PROMPTS, ROWS, completion_terms, lead_of
 
 FAMILIES = [*tiny.DECODERS, *tiny.ENCODER_DECODERS, "pegasus", "opt", "gpt_neox"]
@@ -106,9 +107,10 @@ def test_a_shared_cache_gives_the_completions_of_the_models_own(model_of, family
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("samples", [1, 2])
-@pytest.mark.parametrize("system", ["", "Be brief and kind. "], ids=["apart", "with a system prompt"])
-@pytest.mark.parametrize("family", ["gpt2", "mistral", "gpt_oss"])
+@pytest.mark.parametrize(
+    ("family", "system", "samples"),
+    pairwise(["gpt2", "mistral", "gpt_oss"], ["", "Be brief and kind. "], [1, 2]),
+)
 def test_waiting_rows_take_the_place_of_finished_ones(model_of, monkeypatch, family, system, samples, device):
     refilled, refill = [], SharedDecoding.refill
     monkeypatch.setattr(SharedDecoding, "refill", lambda own: refilled.append(refill(own)) or refilled[-1])

@@ -52,6 +52,7 @@ def test_a_random_forest_has_the_oracles_loss_and_gradient_at_any_budget(
     assert held
 
 
+@pytest.mark.xdist_group("processes")
 def test_on_two_processes_too(model_of):
     assert on_two_ranks(check_on_two_ranks, model_of("mistral"), range(15)) == [0, 0]
 

@@ -226,5 +226,6 @@ def signalled_in_a_reward(model, number):
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+@pytest.mark.xdist_group("processes")
 def test_repeated_signals_end_a_run_whose_reward_hangs(model_of, number):
     assert exit_code_of(signalled_in_a_reward, model_of("llama"), number) == -number

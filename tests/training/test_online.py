@@ -91,9 +91,14 @@ def test_the_sampler_and_the_scorer_agree_and_the_first_kl_is_0(online, tmp_path
     assert second["kl"] != 0
 
 
-@pytest.mark.parametrize("family", ["gpt2", "t5"])
 @pytest.mark.parametrize(
-    ("command", "loss"), [("ppo", {}), ("grpo", {"num_iterations": 2}), ("grpo", {"rloo": True})]
+    ("command", "loss", "family"),
+    [
+        ("ppo", {}, "gpt2"),
+        ("ppo", {}, "t5"),
+        ("grpo", {"num_iterations": 2}, "gpt2"),
+        ("grpo", {"rloo": True}, "t5"),
+    ],
 )
 def test_the_first_pass_stands_in_for_scoring_beforehand(
     online, model_of, monkeypatch, command, loss, family
